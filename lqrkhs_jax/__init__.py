@@ -1,0 +1,12 @@
+"""Continuous-time linear-quadratic control, with constraints that hold at every instant."""
+
+from ._model.constraints import Bound as Bound
+from ._model.constraints import Waypoint as Waypoint
+from ._model.costs import JointLoss as JointLoss
+from ._model.costs import Loss as Loss
+from ._model.costs import Target as Target
+from ._model.problem import Problem as Problem
+from ._model.signals import Samples as Samples
+from ._model.system import System as System
+from ._results import RESULTS as RESULTS
+from ._results import SolveError as SolveError

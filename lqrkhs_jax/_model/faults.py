@@ -1,0 +1,100 @@
+"""Checks on the values in a problem. They run inside compiled code, where values may be traced."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from .._linalg import is_definite
+from .signals import Samples, Signal
+from .standard import Model, signals_in
+
+NOT_FINITE = "has a NaN or an infinite value"
+_PROBES = 33
+
+
+class Faults(eqx.Module):
+    """The position in `messages` of the first check that failed, or -1."""
+
+    first: Int[Array, ""]
+    messages: tuple[str, ...] = eqx.field(static=True)
+
+    @property
+    def found(self) -> Bool[Array, ""]:
+        return self.first >= 0
+
+    @property
+    def message(self) -> str:
+        return self.messages[int(self.first)]
+
+
+def first_fault(checks: dict[str, Any]) -> Faults:
+    """`checks` maps each complaint to whether all is well."""
+    failed = ~jnp.stack([jnp.all(passed) for passed in checks.values()])
+    return Faults(jnp.where(failed.any(), jnp.argmax(failed), -1), tuple(checks))
+
+
+def checks(model: Model) -> dict[str, Array]:
+    """What `first_fault` takes. Functions of time are checked at evenly spaced times."""
+    model = jax.lax.stop_gradient(model)
+    t0, t1, plant = model.t0, model.t1, model.plant
+    result = {
+        f"`t0` or `t1` {NOT_FINITE}.": jnp.isfinite(t1 - t0),
+        "`t1` must be greater than `t0`.": t1 > t0,
+        f"`breaks` {NOT_FINITE}.": ~jnp.isnan(model.break_times()),
+    }
+    shares = (np.arange(_PROBES) + 0.5) / _PROBES
+
+    def values(signal: Signal, start: Array = t0, end: Array = t1) -> Array:
+        return signal.value if signal.is_constant else signal(start + (end - start) * shares)
+
+    for signal in signals_in((plant, model.x0, model.pins)):
+        result[f"`{signal.name}` {NOT_FINITE}."] = jnp.isfinite(values(signal))
+    for signal in signals_in(model):
+        if isinstance(signal.source, Samples):
+            in_order = jnp.diff(signal.source.ts) >= 0
+            result[f"The `ts` of `{signal.name}` must increase. Sort the samples."] = in_order
+    result["`R` must be positive definite: every input needs a cost."] = is_definite(values(plant.R))
+    if plant.Q is not None:
+        result["`Q` must be positive semidefinite."] = is_semidefinite(values(plant.Q), model)
+
+    for bound in model.bounds:
+        name = f"constraints[{bound.index}]"
+        start, end = bound.during or (t0, t1)
+        if bound.during is not None:
+            result[f"`{name}.during` must be (start, end) with start <= end."] = start <= end
+        window = jnp.clip(start, t0, t1), jnp.clip(end, t0, t1)
+        for signal in signals_in((bound.C, bound.D, bound.penalty)):
+            result[f"`{signal.name}` {NOT_FINITE}."] = jnp.isfinite(values(signal, *window))
+        for signal in signals_in((bound.lower, bound.upper)):
+            result[f"`{signal.name}` {NOT_FINITE}."] = ~jnp.isnan(values(signal, *window))
+        if bound.penalty is not None:
+            result[f"`{name}.penalty` must be positive."] = bound.penalty.value > 0
+        if bound.during is not None and bound.D is not None:
+            complaint = f"`{name}.during` is one instant, at which no input can be limited."
+            result[f"{complaint} Widen it, or drop `D`."] = (start < end) | (bound.D(start) == 0)
+
+    for target in model.observations:
+        for signal in (target.C, target.weight):
+            result[f"`{signal.name}` {NOT_FINITE}."] = jnp.isfinite(signal.value)
+        result[f"`{target.value.name}` is infinite."] = ~jnp.isinf(target.value.value)
+        complaint = f"`{target.weight.name}` must be positive semidefinite."
+        result[complaint] = is_semidefinite(target.weight.value, model)
+
+    slack = 8 * model.epsilon * jnp.maximum(abs(t0), abs(t1))
+    events = [("constraints", pin) for pin in model.pins]
+    for group, event in events + [("costs", cost) for cost in model.observations + model.losses]:
+        complaint = f"The time of `{group}[{event.index}]` must lie in the horizon [t0, t1]."
+        result[complaint] = (t0 - slack <= event.t) & (event.t <= t1 + slack)
+    return result
+
+
+def is_semidefinite(matrix: Float[Array, "... n n"], model: Model) -> Bool[Array, "..."]:
+    """Up to the rounding of the caller's precision."""
+    diagonal = abs(jnp.diagonal(matrix, axis1=-2, axis2=-1))
+    largest = diagonal.max(-1, keepdims=True)
+    allowance = max(1e-10, 30 * model.epsilon) * diagonal + 1e-14 * largest + 1e-300
+    return is_definite(matrix + allowance[..., None] * jnp.eye(matrix.shape[-1]))

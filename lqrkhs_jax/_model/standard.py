@@ -1,0 +1,253 @@
+"""The standard form of a problem: shapes checked, defaults filled in and functions captured.
+
+`standardise` runs in the caller's precision and touches no array. Its result holds only arrays as
+leaves, and is what `precise` functions take.
+"""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+from .capture import Captured, capture
+from .constraints import Bound, Waypoint
+from .costs import JointLoss, Loss, Target
+from .problem import Problem
+from .signals import Numbers, Signal, Timed, as_signal
+from .system import System
+
+
+class Plant(eqx.Module):
+    """Everything that shapes a trajectory between events."""
+
+    A: Signal
+    B: Signal
+    Q: Signal | None
+    R: Signal
+    drift: Signal | None = None
+    reference: Signal | None = None
+
+    @property
+    def n(self) -> int:
+        return self.B.shape[0]
+
+    @property
+    def m(self) -> int:
+        return self.B.shape[1]
+
+
+class Limits(eqx.Module):
+    """A `Bound`, which is `constraints[index]`. A missing C or D is zero."""
+
+    C: Signal | None
+    D: Signal | None
+    lower: Signal | None
+    upper: Signal | None
+    during: tuple[Float[Array, ""], Float[Array, ""]] | None
+    penalty: Signal | None
+    rows: int = eqx.field(static=True)
+    index: int = eqx.field(static=True)
+
+
+class Pin(eqx.Module):
+    """A `Waypoint`, which is `constraints[index]`."""
+
+    t: Float[Array, ""]
+    C: Signal
+    value: Signal
+    index: int = eqx.field(static=True)
+
+
+class Observations(eqx.Module):
+    """A `Target`, which is `costs[index]`."""
+
+    t: Float[Array, "..."]
+    C: Signal
+    value: Signal  # (*t.shape, rows)
+    weight: Signal  # (rows, rows) or (times, rows, rows)
+    index: int = eqx.field(static=True)
+
+
+class Convex(eqx.Module):
+    """A `Loss` or, if `joint`, a `JointLoss`, which is `costs[index]`. Call `fn(x, data)`."""
+
+    t: Float[Array, "..."]
+    fn: Captured
+    data: PyTree
+    joint: bool = eqx.field(static=True)
+    index: int = eqx.field(static=True)
+
+
+class Model(eqx.Module):
+    """A `Problem`. `epsilon` is the rounding error of the caller's times."""
+
+    plant: Plant
+    t0: Float[Array, ""]
+    t1: Float[Array, ""]
+    x0: Signal | None
+    breaks: PyTree
+    bounds: tuple[Limits, ...]
+    pins: tuple[Pin, ...]
+    observations: tuple[Observations, ...]
+    losses: tuple[Convex, ...]
+    state_labels: tuple[str, ...] = eqx.field(static=True)
+    input_labels: tuple[str, ...] = eqx.field(static=True)
+    epsilon: float = eqx.field(static=True)
+
+    def break_times(self) -> Float[Array, " breaks"]:
+        """Every declared jump or kink, unsorted and perhaps outside the horizon."""
+        return join([*jax.tree.leaves(self.breaks), *(s.breaks for s in signals_in(self))])
+
+
+def signals_in(tree: PyTree) -> list[Signal]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Signal))
+    return [node for node in nodes if isinstance(node, Signal)]
+
+
+def join(times: list[Array | None]) -> Float[Array, " times"]:
+    return jnp.concatenate([jnp.zeros(0), *(jnp.ravel(t) for t in times if t is not None)])
+
+
+def standardise(problem: Problem) -> Model:
+    if not isinstance(problem, Problem):
+        raise TypeError(f"`problem` must be a `Problem`, not {type(problem).__name__}.")
+    system = problem.system
+    plant = _plant(system, problem.drift, problem.reference)
+    n, m = plant.n, plant.m
+    constraints, costs = list(enumerate(problem.constraints)), list(enumerate(problem.costs))
+    return Model(
+        plant,
+        _time("t0", problem.t0),
+        _time("t1", problem.t1),
+        None if problem.x0 is None else constant("x0", problem.x0, (n,), "one entry for each state"),
+        problem.breaks,
+        tuple(_limits(i, item, n, m) for i, item in constraints if isinstance(item, Bound)),
+        tuple(_pin(i, item, n) for i, item in constraints if isinstance(item, Waypoint)),
+        tuple(_observations(i, item, n) for i, item in costs if isinstance(item, Target)),
+        tuple(_convex(i, item, n) for i, item in costs if not isinstance(item, Target)),
+        _labels("state_labels", system.state_labels, "x", n),
+        _labels("input_labels", system.input_labels, "u", m),
+        float(np.finfo(np.float64 if jax.enable_x64.value else np.float32).eps),
+    )
+
+
+def constant(name: str, value: Numbers, shape: tuple[int, ...], meaning: str) -> Signal:
+    if callable(value):
+        raise TypeError(f"`{name}` must be an array, not a function.")
+    return as_signal(name, value).fitted(shape, meaning)
+
+
+def _optional(name: str, value: Timed, shape: tuple[int, ...], meaning: str) -> Signal | None:
+    return None if value is None else as_signal(name, value).fitted(shape, meaning)
+
+
+def _plant(system: System, drift: Timed, reference: Timed) -> Plant:
+    A, B = as_signal("A", system.A), as_signal("B", system.B)
+    n, m = A.shape[0] if A.shape else 1, B.shape[-1] if len(B.shape) > 1 else 1
+    if n == 0 or m == 0:
+        raise ValueError("`A` and `B` must describe at least one state and one input.")
+    per_state = f"`A` has {n} states"
+    return Plant(
+        A.fitted((n, n), "it must be square (for a batch, use `solve_batch`)"),
+        B.fitted((n, m), per_state),
+        _optional("Q", system.Q, (n, n), per_state),
+        as_signal("R", 1.0 if system.R is None else system.R).fitted((m, m), f"`B` has {m} inputs"),
+        _optional("drift", drift, (n,), per_state),
+        _optional("reference", reference, (n,), per_state),
+    )
+
+
+def _time(name: str, value: Numbers, max_ndim: int = 0) -> Any:
+    if value is None or callable(value) or np.ndim(value) > max_ndim:
+        raise ValueError(f"`{name}` must be one time{' or a vector of times' * max_ndim}.")
+    return value
+
+
+def _output(name: str, matrix: Timed, width: int, kind: str) -> Signal:
+    """A matrix of output rows: the identity by default, and one row if it is a vector."""
+    signal = as_signal(name, 1.0 if matrix is None else matrix)
+    rows = {0: width, 1: 1}.get(len(signal.shape)) or signal.shape[0]
+    return signal.fitted((rows, width), f"one column for each of the {width} {kind}")
+
+
+def _point_output(name: str, matrix: Numbers, n: int) -> Signal:
+    if callable(matrix):
+        raise TypeError(f"`{name}` must be an array, not a function.")
+    return _output(name, matrix, n, "states")
+
+
+def _limits(index: int, bound: Bound, n: int, m: int) -> Limits:
+    name = f"constraints[{index}]"
+    C = None if bound.C is None else _output(f"{name}.C", bound.C, n, "states")
+    on_state_only = bound.D is None and C is not None
+    D = None if on_state_only else _output(f"{name}.D", bound.D, m, "inputs")
+    rows = next(matrix for matrix in (C, D) if matrix is not None).shape[0]
+    per_row = f"the bound has {rows} rows" + " (without `C` it is on the inputs)" * (C is None)
+    during = bound.during and tuple(_time(f"{name}.during", t) for t in bound.during)
+    return Limits(
+        C,
+        None if D is None else D.fitted((rows, m), per_row),
+        _optional(f"{name}.lower", bound.lower, (rows,), per_row),
+        _optional(f"{name}.upper", bound.upper, (rows,), per_row),
+        during and (during[0], during[1]),
+        None
+        if bound.penalty is None
+        else constant(f"{name}.penalty", bound.penalty, (rows,), per_row),
+        rows,
+        index,
+    )
+
+
+def _pin(index: int, waypoint: Waypoint, n: int) -> Pin:
+    name = f"constraints[{index}]"
+    C = _point_output(f"{name}.C", waypoint.C, n)
+    meaning = "one entry for each row of `C`, or for each state"
+    value = constant(f"{name}.value", waypoint.value, C.shape[:1], meaning)
+    return Pin(_time(f"{name}.t", waypoint.t), C, value, index)
+
+
+def _observations(index: int, target: Target, n: int) -> Observations:
+    name = f"costs[{index}]"
+    t, C = _time(f"{name}.t", target.t, 1), _point_output(f"{name}.C", target.C, n)
+    times, rows = np.size(t), C.shape[0]
+    meaning = f"the target has {times} times and {rows} outputs"
+    weight_shape = (times, rows, rows) if np.ndim(target.weight) == 3 else (rows, rows)
+    return Observations(
+        t,
+        C,
+        constant(f"{name}.value", target.value, (*np.shape(t), rows), meaning),
+        constant(f"{name}.weight", target.weight, weight_shape, meaning),
+        index,
+    )
+
+
+def _convex(index: int, loss: Loss | JointLoss, n: int) -> Convex:
+    name, joint = f"costs[{index}]", isinstance(loss, JointLoss)
+    t = _time(f"{name}.ts", loss.ts, 1) if joint else _time(f"{name}.t", loss.t, 1)
+    data = None if joint else loss.data
+    if not callable(loss.fn):
+        raise TypeError(f"`{name}.fn` must be a function of the state.")
+
+    def example(leaf: Any) -> jax.ShapeDtypeStruct:
+        if np.shape(leaf)[: np.ndim(t)] != np.shape(t):
+            raise ValueError(
+                f"`{name}.data` has an array of shape {np.shape(leaf)}, but needs a leading axis "
+                f"of {np.size(t)}: one entry for each time."
+            )
+        return jax.ShapeDtypeStruct(np.shape(leaf)[np.ndim(t) :], jnp.result_type(leaf))
+
+    state = jax.ShapeDtypeStruct((np.size(t), n) if joint else (n,), jnp.result_type(float))
+    examples = (state,) if data is None else (state, jax.tree.map(example, data))
+    fn = capture(f"{name}.fn", loss.fn, *examples)
+    if fn.output.shape != ():
+        raise ValueError(f"`{name}.fn` must return a scalar, not shape {fn.output.shape}.")
+    return Convex(t, fn, data, joint, index)
+
+
+def _labels(name: str, given: tuple[str, ...] | None, letter: str, count: int) -> tuple[str, ...]:
+    if given is not None and len(given) != count:
+        raise ValueError(f"`{name}` has {len(given)} entries, but needs {count}.")
+    return given or tuple(f"{letter}[{i}]" for i in range(count))
