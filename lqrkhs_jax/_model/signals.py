@@ -91,7 +91,7 @@ class Signal(eqx.Module):
         """The value of a constant signal."""
         return self._shaped(jnp.asarray(self.source))
 
-    def __call__(self, t: Float[Array, "*times"]) -> Float[Array, "*times *shape"]:
+    def __call__(self, t: Float[Array, "*times"]) -> Float[Array, "..."]:
         source, t = self.source, jnp.asarray(t)
         if not callable(source):
             return jnp.broadcast_to(self.value, t.shape + self.shape)
