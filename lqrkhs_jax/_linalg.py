@@ -3,11 +3,16 @@
 Up to `SMALL` rows, XLA runs fused elementwise arithmetic far faster than a library call.
 """
 
+import math
+
 import jax.numpy as jnp
 import jax.scipy.linalg
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 SMALL = 8
+LARGEST_REDUCTION = 4095
+"""The most elements that XLA sums on a CPU without calling a library."""
 
 
 def transpose(matrix: Float[Array, "... i j"]) -> Float[Array, "... j i"]:
@@ -19,7 +24,10 @@ def symmetric(matrix: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
 
 
 def matmul(a: Float[Array, "... i k"], b: Float[Array, "... k j"]) -> Float[Array, "... i j"]:
-    if max(a.shape[-1], min(a.shape[-2], b.shape[-1])) > SMALL:
+    left, right = a[..., :, :, None], b[..., None, :, :]
+    if math.prod(jnp.broadcast_shapes(left.shape, right.shape)) <= LARGEST_REDUCTION:
+        return (left * right).sum(-2)
+    if a.shape[-1] > 2 * SMALL or a.shape[-1] * a.shape[-2] * b.shape[-1] > 2 * SMALL**3:
         return a @ b
     terms = [a[..., :, k, None] * b[..., None, k, :] for k in range(a.shape[-1])]
     return sum(terms[1:], terms[0])
@@ -32,3 +40,24 @@ def matvec(a: Float[Array, "... i k"], x: Float[Array, "... k"]) -> Float[Array,
 def is_definite(matrix: Float[Array, "... n n"]) -> Bool[Array, "..."]:
     factor = jax.scipy.linalg.cholesky(symmetric(matrix), lower=True)
     return (jnp.diagonal(factor, axis1=-2, axis2=-1) > 0).all(-1)
+
+
+def eliminate(matrix: Float[Array, "n n ..."], count: int) -> Float[Array, "n n ..."]:
+    """Gaussian elimination, in place, of the first `count` unknowns of a semidefinite matrix.
+
+    With the leading block L D Lᵀ, the result holds D on its diagonal and L⁻¹ below that. Under
+    the block is −(what stood there) × block⁻¹, and the trailing block is the Schur complement.
+    Any batch axes come last, where they vectorise.
+    """
+    size, batch = len(matrix), (1,) * (matrix.ndim - 2)
+    rows, columns = (lax.broadcasted_iota(int, (size, size, *batch), axis) for axis in (0, 1))
+    for j in range(min(count, size - 1)):
+        row = lax.slice_in_dim(matrix, j, j + 1, axis=0)
+        ratio = lax.slice_in_dim(matrix, j, j + 1, axis=1) * reciprocal(row[:, j : j + 1])
+        matrix = jnp.where(rows > j, jnp.where(columns == j, -ratio, matrix - ratio * row), matrix)
+    return matrix
+
+
+def reciprocal(pivot: Float[Array, "..."]) -> Float[Array, "..."]:
+    """Zero for a pivot that is not positive, which leaves its unknown alone."""
+    return 1 / jnp.where(pivot > 0, pivot, jnp.inf)
