@@ -10,3 +10,6 @@ from ._model.signals import Samples as Samples
 from ._model.system import System as System
 from ._results import RESULTS as RESULTS
 from ._results import SolveError as SolveError
+from ._kernel.kernel import Kernel as Kernel
+from ._kernel.likelihood import log_likelihood as log_likelihood
+from ._kernel.riccati import riccati as riccati

@@ -1,0 +1,73 @@
+"""Triples of signals that can only be sampled: short steps under error control, composed."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import diffrax
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .hamiltonian import fastest_rate, triple_of
+from .triples import Triple, choose, compose, empty_like
+
+Step: TypeAlias = Callable[[Array, Array], tuple[Triple, Array]]
+"""From where each interval's step starts and ends, as shares of it, to its triple and error."""
+
+MAX_STEPS = 256**2
+_ORDER = 8
+_FEWEST_STEPS = 16  # over all the intervals together, so that a narrow feature is sampled
+_SHORTEST = 1e-13  # a share at which an undeclared jump no longer matters
+
+
+def adaptive_triples(step: Step, widths: Float[Array, " N"], tolerance: Array) -> Triple:
+    """Every interval takes its own steps. One that needs more than `MAX_STEPS` is NaN."""
+    spans = abs(lax.stop_gradient(widths))
+    longest = jnp.where(spans > 0, jnp.minimum(spans.sum() / (_FEWEST_STEPS * spans), 1), 1)
+    step, zeros = jax.jit(step), jnp.zeros_like(spans)
+    empty = empty_like(jax.eval_shape(step, zeros, zeros)[0])
+
+    def advance(state: tuple[Array, Array, Triple]) -> tuple[Array, Array, Triple]:
+        reached, length, total = state
+        goal = jnp.minimum(reached + length, 1)
+        triple, error = step(reached, goal)
+        excess = lax.stop_gradient(error) / tolerance
+        accepted = (excess <= 1) | (length <= _SHORTEST) | jnp.isnan(excess)
+        growth = jnp.clip(0.8 * jnp.nan_to_num(excess) ** (-1 / _ORDER), 0.1, 5)
+        length = jnp.clip(length * growth, _SHORTEST, longest)
+        total = compose(total, choose(accepted, triple, empty))
+        return lax.stop_gradient((jnp.where(accepted, goal, reached), length)) + (total,)
+
+    options = {"max_steps": MAX_STEPS, "kind": "bounded", "base": 256}
+    start = zeros, longest, empty
+    reached, _, total = eqxi.while_loop(lambda s: (s[0] < 1).any(), advance, start, **options)
+    return jax.tree.map(
+        lambda part: part * jnp.where(reached < 1, jnp.nan, 1)[:, None, None], total
+    )
+
+
+def runge_kutta_step(generator: Callable[[Array], Array], n: int, has_cost: bool) -> Step:
+    """`generator` maps a share of each interval to its Hamiltonian, times the interval's width."""
+    probes = lax.stop_gradient(jax.vmap(generator)(jnp.linspace(0.03, 0.97, 5)[:, None]))
+    typical = abs(probes).mean(0)
+    rate = jnp.maximum(fastest_rate(typical), 1)
+    identity = jnp.broadcast_to(jnp.eye(typical.shape[-1]), typical.shape)
+    # How large each entry of the propagator gets over one time constant. It follows any change of
+    # units, and does not vanish with the step as the entries themselves do.
+    size = jnp.linalg.matrix_power(identity + typical / (64 * rate[:, None, None]), 64)
+    solver = diffrax.Dopri8(scan_kind="bounded")
+
+    def step(start: Array, end: Array) -> tuple[Triple, Array]:
+        # A step far too long is sure to be rejected. Shrinking its field keeps it finite.
+        overreach = jnp.maximum((end - start) * rate / 2, 1)
+        factor = ((end - start) / overreach)[:, None, None]
+        term = diffrax.ODETerm(lambda s, y, _: factor * generator(start + s * (end - start)) @ y)
+        zero, one = jnp.zeros(()), jnp.ones(())
+        state = solver.init(term, zero, one, identity, None)
+        propagator, error, *_ = solver.step(term, zero, one, identity, None, state, False)
+        error = (abs(jnp.asarray(error)) / (size + abs(propagator) + 1e-300)).max((-2, -1))
+        return triple_of(propagator, n, has_cost), jnp.where(overreach > 1, jnp.inf, error)
+
+    return step

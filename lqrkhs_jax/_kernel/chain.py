@@ -1,0 +1,214 @@
+"""The kernel at finitely many times, as the covariance of a Gauss–Markov chain.
+
+The chain is rooted at t_ref and runs outwards along one or two branches, the second in reversed
+time. Rooting it at t0 instead would need K(t0, t0), which is astronomically large for a stable
+plant with a late t_ref. Everything here is for use inside `precise` functions, and costs time
+linear in the number of points, except for `gram` and a logarithmic factor in `covariances`.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from .._linalg import matmul, matvec, reciprocal, symmetric, transpose
+from .._loops import scan
+from .._model.standard import Model
+from .flows import flows_across, ordering, unforced
+from .innovations import innovations
+from .riccati import sweep
+from .triples import Triple, inverse
+
+
+class Branch(NamedTuple):
+    """The points in order away from the root. Those on the other side of it sit at the root.
+
+    From one point to the next, x becomes F x plus noise of covariance W.
+    """
+
+    F: Float[Array, "N n n"]
+    W: Float[Array, "N n n"]
+    J: Float[Array, "N+1 n n"]  # the cost-to-go outwards, from the root and from each point
+    response: Float[Array, "N n n"]  # the product of F from the root
+    variance: Float[Array, "N n n"]  # of x given the root
+    order: Int[Array, " N"]
+    rank: Int[Array, " N"]
+    owns: Bool[Array, " N"]  # whether each point, in the caller's order, is on this side
+
+
+class Chain(NamedTuple):
+    """K(s, t) = response(s) root response(t)ᵀ + K₁(s, t), and K₁ is zero between branches."""
+
+    root: Float[Array, "n n"]
+    branches: Branch  # stacked: later times, then earlier ones unless t_ref is t0
+
+    @property
+    def response(self) -> Float[Array, "N n n"]:
+        """The trajectory of least norm from each unit state at t_ref."""
+        return _own(self.branches, self.branches.response)
+
+
+def chain(model: Model, t_ref: Array | None, J_ref: Array | None, ts: Float[Array, " N"]) -> Chain:
+    """`ts` lie in the horizon, in any order. `t_ref` and `J_ref` are as for `Kernel`."""
+    plant, breaks, n = unforced(model.plant), model.break_times(), model.plant.n
+    start = model.t0 if t_ref is None else t_ref
+    order, rank = ordering(ts)
+
+    def branch(direction: Array, end: Array, order: Array, rank: Array, owns: Array) -> Branch:
+        knots = jnp.concatenate([start[None], jnp.where(owns, ts, start)[order], end[None]])
+        # Without Q nothing beyond the last point matters, and it might overflow.
+        F, W, H, *_ = flows_across(plant, knots[:-1] if plant.Q is None else knots, breaks)
+        W, J = direction * W, jnp.zeros((len(ts) + 1, n, n))
+        if H is not None:
+            F, W, J = sweep(Triple(F, W, direction * H), J[0])
+            F, W = F[:-1], W[:-1]
+        response, variance = scan(_spread, (jnp.eye(n), jnp.zeros((n, n))), (F, W))[1]
+        return Branch(F, W, J, response, variance, order, rank, owns)
+
+    later = jnp.ones(()), model.t1, order, rank, ts >= start
+    if t_ref is None:
+        branches = jax.tree.map(lambda x: x[None], branch(*later))
+    else:
+        earlier = -jnp.ones(()), model.t0, order[::-1], len(ts) - 1 - rank, ts < start
+        branches = jax.vmap(branch)(*map(jnp.stack, zip(later, earlier, strict=True)))
+    if J_ref is None:
+        return Chain(jnp.zeros((n, n)), branches)
+    return Chain(symmetric(inverse(symmetric(J_ref) + branches.J[:, 0].sum(0))), branches)
+
+
+def diagonal(chain: Chain) -> Float[Array, "N n n"]:
+    """K(t, t) at each point."""
+    return _through_root(chain, ..., ...) + _own(chain.branches, chain.branches.variance)
+
+
+def covariances(chain: Chain, i: Int[Array, " M"], j: Int[Array, " M"]) -> tuple[Array, Array]:
+    """K₀ and K₁ between the points `ts[i]` and `ts[j]`, pair by pair."""
+
+    def on(branch: Branch) -> Array:
+        a, b = branch.rank[i], branch.rank[j]
+        near, gap = jnp.minimum(a, b), abs(a - b)
+
+        # Binary lifting: at each level, `leaps` spans twice as many steps as before.
+        def lift(state: tuple[Array, ...], level: Array) -> tuple[tuple[Array, ...], None]:
+            block, at, leaps = state
+            length = 1 << level
+            taken = gap & length > 0
+            leap = leaps[jnp.minimum(at + 1, len(leaps) - 1)]
+            block = jnp.where(taken[:, None, None], matmul(leap, block), block)
+            onward = jnp.pad(leaps, ((0, 1), (0, 0), (0, 0)))
+            onward = onward[jnp.minimum(jnp.arange(len(leaps)) + length, len(leaps))]
+            return (block, at + taken * length, matmul(onward, leaps)), None
+
+        levels = jnp.arange((len(branch.F) - 1).bit_length())
+        block = lax.scan(lift, (branch.variance[near], near, branch.F), levels)[0][0]
+        block = jnp.where((a >= b)[:, None, None], block, transpose(block))
+        return jnp.where((branch.owns[i] & branch.owns[j])[:, None, None], block, 0)
+
+    return _through_root(chain, i, j), jax.vmap(on)(chain.branches).sum(0)
+
+
+def gram(chain: Chain) -> Float[Array, "N N n n"]:
+    """K between every two points."""
+    count, n = chain.branches.F.shape[1:3]
+
+    def on(branch: Branch) -> Array:
+        # A row of the lower triangle follows from the one before. Columns come last, to vectorise.
+        def next_row(row: Array, item: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+            F, variance, place = item
+            row = matmul(F, row.reshape(n, -1)).reshape(row.shape)
+            row = jnp.where(branch.rank == place, variance[..., None], row)
+            return row, row
+
+        items = branch.F, branch.variance, jnp.arange(count)
+        rows = scan(next_row, jnp.zeros((n, n, count)), items)[1][branch.rank]
+        below = (branch.rank[:, None] >= branch.rank)[..., None, None]
+        return jnp.where(below, rows.transpose(0, 3, 1, 2), rows.transpose(3, 0, 2, 1))
+
+    sides = [
+        jax.tree.map(lambda x, k=k: x[k], chain.branches) for k in range(len(chain.branches.F))
+    ]
+    return sum(map(on, sides), _through_root(chain, (slice(None), None), None))
+
+
+def respond(
+    chain: Chain, p: Float[Array, "N n"]
+) -> tuple[Float[Array, "N n"], Float[Array, "N n"]]:
+    """The state x = Σ K(·, t_j) p_j at each point, and its costate.
+
+    The costate is taken just after the point, where later entries of `ts` count as later times.
+    """
+
+    def pull(branch: Branch) -> tuple[Array, Array, Array]:
+        def step(total: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
+            F, impulse = item
+            return matvec(transpose(F), total + impulse), total
+
+        impulses = jnp.where(branch.owns[:, None], p, 0)[branch.order]
+        return impulses, *scan(step, jnp.zeros(p.shape[1]), (branch.F, impulses), reverse=True)
+
+    impulses, at_root, beyond = jax.vmap(pull)(chain.branches)
+    start = matvec(chain.root, at_root.sum(0))
+
+    def push(branch: Branch, pulls: Array) -> Array:
+        def step(x: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
+            x = matvec(item[0], x) + item[1]
+            return x, x
+
+        return scan(step, start, (branch.F, matvec(branch.W, pulls)))[1]
+
+    x = jax.vmap(push)(chain.branches, beyond + impulses)
+    outward = beyond - matvec(chain.branches.J[:, 1:], x)
+    costate = outward.at[1:].set(-(outward + impulses)[1:])
+    return _own(chain.branches, x), _own(chain.branches, costate)
+
+
+def solve(
+    chain: Chain, ts: Float[Array, " N"], values: Float[Array, "N n"], ridge: Float[Array, ""]
+) -> tuple[Float[Array, "N n"], Float[Array, "N n"]]:
+    """p with (Gram + ridge I) p = values, and the part of `values` outside that matrix's range."""
+    branches, (count, n) = chain.branches, values.shape
+    sides = len(branches.F)
+    order = branches.order.ravel()
+    seen = jnp.take_along_axis(branches.owns, branches.order, 1).ravel()
+    F, W, start = branches.F.reshape(-1, n, n), branches.W.reshape(-1, n, n), chain.root
+    if sides == 2:
+        # The filter carries a copy of the root, from which the second branch starts afresh.
+        afresh = (jnp.arange(2 * count) == count)[:, None, None]
+        top = jnp.concatenate([jnp.where(afresh, 0, F), jnp.where(afresh, F, 0)], 2)
+        F = jnp.concatenate([top, jnp.broadcast_to(jnp.eye(n, 2 * n, n), top.shape)], 1)
+        W, start = jnp.pad(W, ((0, 0), (0, n), (0, n))), jnp.tile(start, (2, 2))
+    # Without a ridge a repeated time has zero variance, which must not be left to rounding.
+    repeat = jnp.append(False, (jnp.diff(ts[order]) == 0) & seen[:-1]) & (ridge == 0)
+    rows = jnp.broadcast_to(jnp.eye(n, sides * n), (len(order), n, sides * n))
+    rows = jnp.where(seen[:, None, None], rows, 0)
+    noise = jnp.broadcast_to(jnp.where(repeat, jnp.inf, ridge)[:, None], rows.shape[:2])
+
+    def energy(values: Array) -> tuple[Array, Array]:
+        ordered = jnp.where(seen[:, None], values[order], 0)
+        mean = jnp.zeros((sides * n, 1))
+        errors, variances = innovations(mean, start, Triple(F, W), rows, ordered, noise)
+        errors, weights = errors[..., 0], reciprocal(variances)
+        return (weights * errors**2).sum() / 2, jnp.where(weights > 0, 0, errors)
+
+    p, unexplained = jax.grad(energy, has_aux=True)(values)
+    return p, _own(branches, unexplained.reshape(sides, count, n))
+
+
+def _spread(state: tuple[Array, Array], step: tuple[Array, Array]) -> tuple[tuple, tuple]:
+    (response, variance), (F, W) = state, step
+    state = matmul(F, response), symmetric(matmul(F, matmul(variance, transpose(F)))) + W
+    return state, state
+
+
+def _own(branches: Branch, values: Float[Array, "sides N ..."]) -> Float[Array, "N ..."]:
+    """Each point's entry from its own branch, in the caller's order."""
+    side = jnp.where(branches.owns[0], 0, len(values) - 1)
+    return values[side, jnp.where(branches.owns[0], branches.rank[0], branches.rank[-1])]
+
+
+def _through_root(chain: Chain, i: object, j: object) -> Array:
+    """K₀ between the points that `i` and `j` index."""
+    response = chain.response
+    return matmul(matmul(response, chain.root)[i], transpose(response)[j])

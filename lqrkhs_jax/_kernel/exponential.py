@@ -1,0 +1,124 @@
+"""Triples of constant matrices and a polynomial forcing: a Taylor series, then doubling.
+
+The series covers a short step only, because the Hamiltonian's exponential holds both exp(A t) and
+exp(−A t). Doubling the triple instead of squaring that exponential cannot overflow needlessly.
+"""
+
+import math
+
+import equinox.internal as eqxi
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from .._linalg import matmul, transpose
+from .hamiltonian import fastest_rate, hamiltonian, triple_of, with_clock
+from .triples import Triple, choose, compose
+
+_SHORT = 0.5  # the rate times the length of a short step
+_MAX_DOUBLINGS = 64
+
+
+def exponential_triples(
+    A: Float[Array, "n n"],
+    S: Float[Array, "n n"],
+    Q: Float[Array, "n n"] | None,
+    widths: Float[Array, " N"],
+    drift: Float[Array, "#N n k"] | None,
+    reference: Float[Array, "#N n k"] | None,
+) -> Triple:
+    """The forcings are coefficients of 1, s, s², ..., as s runs from −1 to 1 over each interval."""
+    n, generator = len(A), hamiltonian(A, S, Q)
+    rate, spans = fastest_rate(generator), abs(lax.stop_gradient(widths))
+    doublings = jnp.ceil(jnp.log2(jnp.maximum(rate * spans / _SHORT, 1))).astype(int)
+    shares = jnp.ldexp(1.0, -doublings)
+    steps = widths * shares
+    # A chain of integrators has rate zero, and its last entry starts at the power 2n − 1.
+    degree = 13 + min(2 * n, 32)
+    unit = 1 / jnp.maximum(rate, 1 / jnp.where(spans.max() > 0, spans.max(), 1))
+
+    if drift is None or Q is None:
+        powers, scales = _powers(generator * unit, degree), _monomials(steps / unit, degree)
+        triple = triple_of(_series(powers, scales, 0), n, Q is not None)
+        if drift is None:
+            return _double(triple, doublings, None)
+        response, tick = 0, _clock_rate(drift.shape[-1]) * shares[:, None, None]
+        for order in range(1, drift.shape[-1] + 1):
+            response += matmul(_series(powers[:, :n, :n], scales, order), drift)
+            drift = matmul(drift, tick)
+        triple = triple._replace(f=response * steps[:, None, None])
+    else:
+        k, step = drift.shape[-1], steps[:, None, None]
+        tick = _clock_rate(k) * shares[:, None, None]
+        scaled = with_clock(A * step, S * step, Q * step, drift * step, reference, tick)
+        triple = triple_of(_exponential(hamiltonian(*scaled), degree + 2 * k), n, True)
+
+    k = drift.shape[-1]
+    if k == 1:
+        return _double(triple, doublings, None)
+    triple = _double(triple, doublings, shares)
+    return _substitute(triple, (-1.0) ** np.arange(k)[:, None])
+
+
+def _double(triple: Triple, doublings: Array, shares: Array | None) -> Triple:
+    """`shares` is the part of its interval that each triple covers, if the forcing varies."""
+
+    def double(state: tuple[Array, Triple]) -> tuple[Array, Triple]:
+        done, first = state
+        second = first
+        if shares is not None and first.f is not None:
+            elapsed = jnp.ldexp(shares, jnp.minimum(done, doublings))
+            second = _substitute(first, _clock_shift(first.f.shape[-1], elapsed))
+        return done + 1, choose(done < doublings, compose(first, second), first)
+
+    most = doublings.max()
+    options = {"max_steps": _MAX_DOUBLINGS, "kind": "bounded", "base": 8}
+    return eqxi.while_loop(lambda state: state[0] < most, double, (0 * most, triple), **options)[1]
+
+
+def _substitute(triple: Triple, clock: Array | np.ndarray) -> Triple:
+    """The triple for the forcings that are the columns of `clock`, in terms of the present ones."""
+    clock = jnp.asarray(clock)
+    f, g, c = (None if part is None else matmul(part, clock) for part in triple[3:])
+    return triple._replace(f=f, g=g, c=None if c is None else matmul(transpose(clock), c))
+
+
+def _clock_rate(k: int) -> Float[Array, "k k"]:
+    """How the monomials of s change, per whole interval."""
+    return jnp.asarray(np.diag(2.0 * np.arange(1, k), -1))
+
+
+def _clock_shift(k: int, shares: Float[Array, " N"]) -> Float[Array, "N k k"]:
+    """The exponential of `_clock_rate` times each share, by the binomial theorem."""
+    binomials = np.array([[math.comb(i, j) for j in range(k)] for i in range(k)], float)
+    gaps = np.maximum(np.subtract.outer(np.arange(k), np.arange(k)), 0)
+    return binomials * (2 * shares[:, None, None]) ** gaps
+
+
+def _powers(matrix: Float[Array, "d d"], degree: int) -> Float[Array, "terms d d"]:
+    identity = jnp.eye(len(matrix))
+    return lax.scan(lambda power, _: (power @ matrix, power), identity, length=degree + 1)[1]
+
+
+def _monomials(x: Float[Array, " N"], degree: int) -> Float[Array, "N terms"]:
+    """By binary powers, since `pow` is slow and has no second derivative at zero."""
+    result, base = jnp.ones((len(x), degree + 1)), x[:, None]
+    for bit in range(degree.bit_length()):
+        result, base = result * jnp.where(np.arange(degree + 1) >> bit & 1, base, 1), base * base
+    return result
+
+
+def _series(powers: Array, scales: Array, order: int) -> Float[Array, "N d d"]:
+    """Σ (scale × matrix)ʲ / (j + order)!, in one product for all the intervals."""
+    factorials = np.array([float(math.factorial(j + order)) for j in range(len(powers))])
+    return jnp.tensordot(scales, powers / factorials[:, None, None], 1)
+
+
+def _exponential(matrices: Float[Array, "N d d"], degree: int) -> Float[Array, "N d d"]:
+    identity = jnp.broadcast_to(jnp.eye(matrices.shape[-1]), matrices.shape)
+
+    def horner(total: Array, j: Array) -> tuple[Array, None]:
+        return identity + matrices @ total / j, None
+
+    return lax.scan(horner, identity, jnp.arange(degree, 0.0, -1))[0]

@@ -1,0 +1,112 @@
+"""The summary of an interval, and how two summaries join.
+
+Going from x to y across an interval costs at least
+
+    xᵀ H x − 2 gᵀ x + c + (y − F x − f)ᵀ W⁻¹ (y − F x − f).
+
+With the costate λ, for which u = R⁻¹ Bᵀ λ, the best path between the two ends obeys
+
+    y = F x + f + W λ(end),        λ(start) = Fᵀ λ(end) − H x + g.
+
+W may be singular: nothing here inverts it. Every function broadcasts over leading axes.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from .._linalg import matmul, symmetric, transpose
+
+_UNROLLED = 4
+
+
+class Triple(NamedTuple):
+    """A part that is zero whatever the numbers is None: H without Q, and f without a forcing.
+
+    g and c need both. The affine parts have a column for each of k forcings; `flows` gives k = 1.
+    """
+
+    F: Float[Array, "... n n"]
+    W: Float[Array, "... n n"]
+    H: Float[Array, "... n n"] | None = None
+    f: Float[Array, "... n k"] | None = None
+    g: Float[Array, "... n k"] | None = None
+    c: Float[Array, "... k k"] | None = None
+
+
+def empty_like(triple: Any) -> Triple:
+    """The triple of an interval of zero width."""
+    zero = jax.tree.map(lambda part: jnp.zeros(part.shape), triple)
+    return zero._replace(F=zero.F + jnp.eye(zero.F.shape[-1]))
+
+
+def choose(condition: Bool[Array, "..."], if_true: Triple, if_false: Triple) -> Triple:
+    return jax.tree.map(lambda a, b: jnp.where(condition[..., None, None], a, b), if_true, if_false)
+
+
+def compose(first: Triple, second: Triple) -> Triple:
+    """The triple of `first` followed by `second`. It is associative."""
+    F, W, f = first.F, first.W, first.f
+    H = g = c = None
+    if first.H is not None and second.H is not None:
+        damping = _damping(W, second.H)
+        F, W = matmul(damping, F), matmul(damping, W)
+        H = first.H + symmetric(matmul(transpose(first.F), matmul(second.H, F)))
+        if f is not None and second.g is not None and first.c is not None:
+            pull = second.g - matmul(second.H, f)
+            shift = matmul(W, pull)
+            g = matmul(transpose(F), pull) + first.g
+            saved = matmul(transpose(f), pull + second.g) + matmul(transpose(pull), shift)
+            c, f = first.c + second.c - symmetric(saved), f + shift
+    f = None if f is None else matmul(second.F, f) + second.f
+    W = second.W + symmetric(matmul(second.F, matmul(W, transpose(second.F))))
+    return Triple(matmul(second.F, F), W, H, f, g, c)
+
+
+def close_loop(triple: Triple, J: Float[Array, "... n n"]) -> tuple[Array, Array, Array]:
+    """One Riccati step from the cost-to-go J at the end: F and W under feedback, and J at the start."""
+    damping = _damping(triple.W, J)
+    F = matmul(damping, triple.F)
+    J = symmetric(matmul(transpose(triple.F), matmul(J, F)))
+    return F, symmetric(matmul(damping, triple.W)), J if triple.H is None else J + triple.H
+
+
+def junction(
+    first: Triple, second: Triple, x: Float[Array, "... n 1"], costate: Float[Array, "... n 1"]
+) -> tuple[Float[Array, "... n 1"], Float[Array, "... n 1"]]:
+    """The state and costate where two intervals meet, from x before them and λ after them."""
+    costate = matmul(transpose(second.F), costate)
+    costate = costate if second.g is None else costate + second.g
+    x = matmul(first.F, x) + matmul(first.W, costate)
+    x = x if first.f is None else x + first.f
+    if second.H is None:
+        return x, costate
+    x = matmul(_damping(first.W, second.H), x)
+    return x, costate - matmul(second.H, x)
+
+
+def inverse(matrix: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
+    """With partial pivoting. Tiny blocks stay elementwise, so that loops over them fuse."""
+    n = matrix.shape[-1]
+    if n > _UNROLLED:
+        return jnp.linalg.inv(matrix)
+    table = jnp.concatenate([matrix, jnp.broadcast_to(jnp.eye(n), matrix.shape)], -1)
+    index = jnp.arange(n)[:, None]
+    for j in range(n):
+        row, chosen = table[..., j : j + 1, :], j
+        displaced = row
+        for i in range(j + 1, n):
+            larger = abs(table[..., i : i + 1, j : j + 1]) > abs(row[..., j : j + 1])
+            row, chosen = (
+                jnp.where(larger, table[..., i : i + 1, :], row),
+                jnp.where(larger, i, chosen),
+            )
+        table, row = jnp.where(index == chosen, displaced, table), row / row[..., j : j + 1]
+        table = jnp.where(index == j, row, table - table[..., j : j + 1] * row)
+    return table[..., n:]
+
+
+def _damping(W: Float[Array, "... n n"], H: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
+    return inverse(jnp.eye(W.shape[-1]) + matmul(W, H))
