@@ -14,9 +14,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._linalg import matmul, matvec, reciprocal, symmetric, transpose
-from .._loops import scan
 from .._model.standard import Model
 from .flows import flows_across, ordering, unforced
+from .fused import fused, scan
 from .innovations import innovations
 from .riccati import sweep
 from .triples import Triple, inverse
@@ -116,12 +116,12 @@ def gram(chain: Chain) -> Float[Array, "N N n n"]:
     def on(branch: Branch) -> Array:
         # A row of the lower triangle follows from the one before. Columns come last, to vectorise.
         def next_row(row: Array, item: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-            F, variance, place = item
+            F, variance, is_diagonal = item
             row = matmul(F, row.reshape(n, -1)).reshape(row.shape)
-            row = jnp.where(branch.rank == place, variance[..., None], row)
+            row = jnp.where(is_diagonal, variance[..., None], row)
             return row, row
 
-        items = branch.F, branch.variance, jnp.arange(count)
+        items = branch.F, branch.variance, branch.rank == jnp.arange(count)[:, None]
         rows = scan(next_row, jnp.zeros((n, n, count)), items)[1][branch.rank]
         below = (branch.rank[:, None] >= branch.rank)[..., None, None]
         return jnp.where(below, rows.transpose(0, 3, 1, 2), rows.transpose(3, 0, 2, 1))
@@ -188,7 +188,7 @@ def solve(
     def energy(values: Array) -> tuple[Array, Array]:
         ordered = jnp.where(seen[:, None], values[order], 0)
         mean = jnp.zeros((sides * n, 1))
-        errors, variances = innovations(mean, start, Triple(F, W), rows, ordered, noise)
+        errors, variances = fused(innovations, mean, start, Triple(F, W), rows, ordered, noise)
         errors, weights = errors[..., 0], reciprocal(variances)
         return (weights * errors**2).sum() / 2, jnp.where(weights > 0, 0, errors)
 

@@ -7,17 +7,20 @@ exp(−A t). Doubling the triple instead of squaring that exponential cannot ove
 import math
 
 import equinox.internal as eqxi
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from .._linalg import matmul, transpose
+from .._loops import chunked, on_cpu, unchunked
 from .hamiltonian import fastest_rate, hamiltonian, triple_of, with_clock
 from .triples import Triple, choose, compose
 
 _SHORT = 0.5  # the rate times the length of a short step
 _MAX_DOUBLINGS = 64
+_CHUNK_ENTRIES = 4096  # of one matrix over all the intervals that are treated at once
 
 
 def exponential_triples(
@@ -29,6 +32,23 @@ def exponential_triples(
     reference: Float[Array, "#N n k"] | None,
 ) -> Triple:
     """The forcings are coefficients of 1, s, s², ..., as s runs from −1 to 1 over each interval."""
+    count, length = len(widths), max(_CHUNK_ENTRIES // A.size, 64)
+    if count <= 2 * length or not on_cpu():
+        return _triples(A, S, Q, widths, drift, reference)
+
+    # Chunks stay in the cache, and so do the intermediate values that a gradient recomputes.
+    def padded(x: Array) -> Array:
+        x = jnp.broadcast_to(x, (count, *x.shape[1:]))
+        return jnp.pad(x, [(0, -count % length)] + [(0, 0)] * (x.ndim - 1))
+
+    chunks = chunked(jax.tree.map(padded, (widths, drift, reference)), length)
+    triples = lax.map(jax.checkpoint(lambda chunk: _triples(A, S, Q, *chunk)), chunks)
+    return jax.tree.map(lambda part: part[:count], unchunked(triples))
+
+
+def _triples(
+    A: Array, S: Array, Q: Array | None, widths: Array, drift: Array | None, reference: Array | None
+) -> Triple:
     n, generator = len(A), hamiltonian(A, S, Q)
     rate, spans = fastest_rate(generator), abs(lax.stop_gradient(widths))
     doublings = jnp.ceil(jnp.log2(jnp.maximum(rate * spans / _SHORT, 1))).astype(int)

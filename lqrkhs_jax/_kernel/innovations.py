@@ -5,7 +5,6 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._linalg import SMALL, matmul, matvec, reciprocal, symmetric, transpose
-from .._loops import scan
 from .triples import Triple
 
 
@@ -38,4 +37,4 @@ def innovations(
         covariance = matmul(step.F, matmul(symmetric(covariance), transpose(step.F))) + step.W
         return lax.scan(observe, (mean, covariance), observed, unroll=rows.shape[1] <= SMALL // 2)
 
-    return scan(advance, (mean, covariance), (steps, (rows, values, noise)))[1]
+    return lax.scan(advance, (mean, covariance), (steps, (rows, values, noise)))[1]

@@ -111,7 +111,7 @@ class Kernel(eqx.Module):
         return _open_loop(self.model, self.model.t0, t, gramian=True)
 
     def gamma(self) -> Float[Array, ""]:
-        """γ, the least constant with |x(t)| ≤ γ ‖x‖: γ² is the largest eigenvalue of any K(t, t)."""
+        """The least γ with |x(t)| ≤ γ ‖x‖. γ² is the largest eigenvalue of any K(t, t)."""
         return _gamma(self.model, self.anchor)
 
     def recover_control(self, x: Trajectory, t: Numbers) -> Float[Array, "*times m"]:

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
 from .._linalg import matmul, matvec
 from .._model.observations import eliminate, weighted
@@ -11,6 +11,7 @@ from .._model.problem import Problem
 from .._model.standard import Model, Observations, standardise
 from .checked import Checks, checked, clamp
 from .flows import flows, ordering
+from .fused import fused
 from .innovations import innovations
 
 _DEPENDENT = 1e-13
@@ -36,8 +37,8 @@ def log_likelihood(problem: Problem) -> Float[Array, ""]:
         )
     if model.plant.Q is not None or model.plant.reference is not None:
         raise ValueError(
-            "`log_likelihood` takes no `Q` or `reference`, since a running cost on the state is not "
-            "an observation. Leave them as None."
+            "`log_likelihood` takes no `Q` or `reference`, since a running cost on the state is "
+            "not an observation. Leave them as None."
         )
     if not any(np.size(target.t) for target in model.observations):
         raise ValueError("`log_likelihood` needs observations. Put a `Target` in `costs`.")
@@ -67,20 +68,42 @@ def _log_likelihood(model: Model) -> tuple[Float[Array, ""], Checks]:
     seen = precision > 0
     noise = 1 / jnp.where(seen, precision, 1)
     mean = jnp.eye(n, n + 1, 1) if model.x0 is None else model.x0.value[:, None]
-    errors, variances = innovations(mean, jnp.zeros((n, n)), steps, rows, values, noise)
-    errors = (errors / jnp.sqrt(variances)[..., None]).reshape(-1, mean.shape[1])
-    deviance = jnp.log(variances).sum() + seen.sum() * np.log(2 * np.pi)
-    if model.x0 is not None:
-        return -(deviance + (errors**2).sum()) / 2, own
+    deviance, determined = _deviance(mean, jnp.zeros((n, n)), steps, rows, values, noise)
+    complaint = "The observations do not determine the free start."
+    own[f"{complaint} Give `x0`, or a `Target` at `t0`."] = determined > 0
+    return -(deviance + seen.sum() * np.log(2 * np.pi)) / 2, own
+
+
+@jax.custom_jvp
+def _deviance(*inputs: PyTree) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """`_summarise` of the `innovations`."""
+    return _summarise(*fused(innovations, *inputs))
+
+
+@_deviance.defjvp
+def _deviance_jvp(inputs: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    # JAX would transpose the filter into an ordinary loop. Forming the gradient here lets both of
+    # its sweeps run as one kernel, some twenty times as fast on small blocks.
+    summarise = jax.value_and_grad(_summarise, (0, 1), has_aux=True)
+    result, seeds = summarise(*fused(innovations, *inputs))
+    slopes = fused(lambda inputs, seeds: jax.vjp(innovations, *inputs)[1](seeds), inputs, seeds)
+    change = sum(map(jnp.vdot, jax.tree.leaves(slopes), jax.tree.leaves(tangents)))
+    return result, (change, jnp.zeros(()))
+
+
+def _summarise(
+    errors: Float[Array, "N p k"], variances: Float[Array, "N p"]
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """−2 log likelihood up to a constant, and 1 if the start is given or determined, else 0."""
+    errors = (errors / jnp.sqrt(variances)[..., None]).reshape(-1, errors.shape[-1])
+    if errors.shape[1] == 1:
+        return jnp.log(variances).sum() + (errors**2).sum(), jnp.ones(())
     misfit, determined = _integrate_start(errors[:, 1:], errors[:, 0])
-    own["The observations do not determine the free start. Give `x0`, or a `Target` at `t0`."] = (
-        determined
-    )
-    return -(deviance + misfit) / 2, own
+    return jnp.log(variances).sum() + misfit, determined.all().astype(float)
 
 
 def _independent_rows(target: Observations, width: int) -> tuple[Array, ...]:
-    """Times, and `width` rows, values and precisions with independent errors; then if that worked."""
+    """Times; `width` rows, values and precisions with independent errors; whether those exist."""
     t, C, value, weight = weighted(target)
     _, precision, mixing = eliminate(weight, jnp.ones(value.shape, bool))
     regular = (precision > 0) == (jnp.diagonal(weight, axis1=1, axis2=2) > 0)

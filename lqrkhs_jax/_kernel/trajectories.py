@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._linalg import matvec, symmetric, transpose
-from .._model.signals import Numbers, Signal, as_signal
+from .._model.signals import Numbers, Samples, Signal, as_signal
 from .._model.standard import Model, Plant, join
 from .flows import flows_across
 from .hamiltonian import inside, sample
@@ -28,7 +28,7 @@ def jet(name: str, x: Trajectory, n: int) -> Signal:
         return value.reshape(n)
 
     signal = as_signal(name, lambda t: jnp.stack(jax.jvp(state, (t,), (jnp.ones_like(t),))))
-    breaks = getattr(x, "ts", None)
+    breaks = x.ts if isinstance(x, Samples) else None
     return Signal(signal.source, breaks, name, signal.shape, signal.given_shape)
 
 

@@ -66,7 +66,7 @@ def compose(first: Triple, second: Triple) -> Triple:
 
 
 def close_loop(triple: Triple, J: Float[Array, "... n n"]) -> tuple[Array, Array, Array]:
-    """One Riccati step from the cost-to-go J at the end: F and W under feedback, and J at the start."""
+    """One Riccati step back from the cost-to-go J: F and W under feedback, and J at the start."""
     damping = _damping(triple.W, J)
     F = matmul(damping, triple.F)
     J = symmetric(matmul(transpose(triple.F), matmul(J, F)))
