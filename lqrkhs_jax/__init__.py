@@ -13,3 +13,6 @@ from ._results import SolveError as SolveError
 from ._kernel.kernel import Kernel as Kernel
 from ._kernel.likelihood import log_likelihood as log_likelihood
 from ._kernel.riccati import riccati as riccati
+from ._solution import Solution as Solution
+from ._solve import solve as solve
+from ._tightening.cones import Cones as Cones

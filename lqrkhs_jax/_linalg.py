@@ -61,3 +61,15 @@ def eliminate(matrix: Float[Array, "n n ..."], count: int) -> Float[Array, "n n 
 def reciprocal(pivot: Float[Array, "..."]) -> Float[Array, "..."]:
     """Zero for a pivot that is not positive, which leaves its unknown alone."""
     return 1 / jnp.where(pivot > 0, pivot, jnp.inf)
+
+
+def spectral_radius(matrix: Float[Array, "... n n"]) -> Float[Array, "..."]:
+    """A slight overestimate, ‖matrix⁶⁴‖^(1/64), which hardly depends on the states' units."""
+    matrix, logarithm = lax.stop_gradient(matrix), 0.0
+    for squarings in range(0, 7, 2):
+        norm = abs(matrix).sum(-1).max(-1) + 1e-300
+        logarithm += jnp.log(norm) / 2**squarings
+        matrix /= norm[..., None, None]
+        for _ in range(2):
+            matrix = matmul(matrix, matrix)
+    return jnp.exp(logarithm)

@@ -4,18 +4,25 @@ On a CPU, XLA dispatches each operation of a loop body separately, which costs s
 arithmetic of a small block. `kernel` has it compile the whole loop as one function instead.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.extend.core as jex
 import jax.numpy as jnp
+import numpy as np
+from equinox.internal import unvmap_any
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.interpreters.partial_eval import dce_jaxpr_consts
 from jaxtyping import Array, Int, PyTree
 
 from ._linalg import LARGEST_REDUCTION
+
+CHUNK = 8
 
 # XLA hands other operations, and larger reductions, to libraries that one function cannot call.
 _INLINE = frozenset(
@@ -38,21 +45,25 @@ def kernel(fn: Callable[[], PyTree]) -> PyTree:
     if not on_cpu():
         return fn()
     closed, shapes = jax.make_jaxpr(fn, return_shape=True)()
-    jaxpr = closed.jaxpr
+    jaxpr, used, _ = dce_jaxpr_consts(closed.jaxpr, [True] * len(closed.jaxpr.outvars))
+    constants = list(itertools.compress(closed.consts, used))
+    empty = {i: np.zeros(x.shape, x.dtype) for i, x in enumerate(constants) if x.size == 0}
 
     def plain(*operands: Array) -> list[Array]:
-        return jax.core.eval_jaxpr(jaxpr, operands)  # pyright: ignore[reportAttributeAccessIssue]
+        given = iter(operands)
+        filled = [empty[i] if i in empty else next(given) for i in range(len(jaxpr.constvars))]
+        return jax.core.eval_jaxpr(jaxpr, filled)  # pyright: ignore[reportAttributeAccessIssue]
+
+    def touching(*operands: Array) -> tuple[list[Array], Array]:
+        # XLA aborts if it can optimise away every use of an argument, so each one is also read.
+        firsts = [x.ravel()[:1].astype(float) for x in operands]
+        return plain(*operands), jnp.concatenate(firsts)
 
     @jax.custom_batching.custom_vmap
     def fused(*operands: Array) -> list[Array]:
-        # Only what the call itself produces may be marked, not what it passes through.
-        made = {var for eqn in jaxpr.eqns for var in eqn.outvars}
-        return [
-            set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
-            if isinstance(var, jex.Var) and var in made
-            else result
-            for result, var in zip(jax.jit(plain)(*operands), jaxpr.outvars, strict=True)
-        ]
+        results, touched = jax.jit(touching)(*operands)
+        touched = set_xla_metadata(touched, xla_cpu_small_call="true", inlineable="false")
+        return lax.optimization_barrier((results, touched))[0]
 
     @fused.def_vmap
     def _(size: int, batched: list[bool], *operands: Array) -> tuple[list[Array], list[bool]]:
@@ -62,8 +73,9 @@ def kernel(fn: Callable[[], PyTree]) -> PyTree:
 
     differentiable = jax.custom_jvp(fused.__call__)
     differentiable.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
-    run = differentiable if closed.consts and _is_inline(jaxpr) else plain
-    return jax.tree.unflatten(jax.tree.structure(shapes), run(*closed.consts))
+    operands = [jnp.asarray(x) for x in constants if x.size]
+    run = differentiable if operands and _is_inline(jaxpr) else plain
+    return jax.tree.unflatten(jax.tree.structure(shapes), run(*operands))
 
 
 def _is_inline(jaxpr: Any) -> bool:
@@ -127,11 +139,14 @@ def map_live(fn: Callable[..., PyTree], live: Int[Array, ""] | None, *xs: PyTree
     return scan_live(lambda _, x: (None, fn(*x)), None, xs, live)[1]
 
 
+def padded_length(stages: int) -> int:
+    """The least count, from `stages` up, that `chunk_length` cuts evenly."""
+    return stages + -stages % CHUNK if stages > CHUNK else stages
+
+
 def chunk_length(stages: int) -> int:
     """How many stages to treat at once: few enough for a CPU's cache, but all of them on a GPU."""
-    if not on_cpu():
-        return stages
-    return 8 if stages % 8 == 0 else stages
+    return CHUNK if on_cpu() and stages % CHUNK == 0 else stages
 
 
 def chunked(tree: PyTree, length: int) -> PyTree:
@@ -152,3 +167,32 @@ def map_stages(fn: Callable[..., PyTree], live: Int[Array, ""] | None, *xs: PyTr
 
 def select(condition: Array, if_true: PyTree, if_false: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def either(condition: Array, general: Callable[[], PyTree], special: Callable[[], PyTree]) -> PyTree:
+    """`general()` if `condition` holds for any member of a batch, and otherwise `special()`."""
+    # Without the checkpoint, a derivative would fill in the general branch's residuals regardless.
+    return lax.cond(unvmap_any(condition), jax.checkpoint(general), special)
+
+
+def sequential_batches(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`fn`, which on a CPU meets `vmap` by treating the members in turn, in one loop for each core.
+
+    A CPU gains little from the batch axis, and this way no member waits for a slower one. It has
+    no derivative.
+    """
+    if not on_cpu():
+        return fn
+    mapped = jax.custom_batching.custom_vmap(fn)
+
+    @mapped.def_vmap
+    def _(size: int, batched: PyTree, *args: PyTree) -> tuple[PyTree, PyTree]:
+        varying, shared = eqx.partition(args, tuple(batched))
+
+        def one(member: PyTree) -> PyTree:
+            return mapped(*eqx.combine(member, shared))
+
+        results = lax.map(one, varying)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return mapped

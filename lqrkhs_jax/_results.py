@@ -1,5 +1,7 @@
 """How a solve can end."""
 
+from typing import Any
+
 import equinox as eqx
 
 
@@ -36,3 +38,10 @@ class RESULTS(eqx.Enumeration):
 
 class SolveError(RuntimeError):
     """Raised when a solve with `throw=True` fails outside any JAX transformation."""
+
+
+def first_of(*outcomes: tuple[Any, Any], otherwise: Any) -> RESULTS:
+    """The result in the first (condition, result) pair whose condition holds."""
+    for condition, result in reversed(outcomes):
+        otherwise = RESULTS.where(condition, result, otherwise)
+    return otherwise

@@ -97,6 +97,12 @@ class Model(eqx.Module):
     input_labels: tuple[str, ...] = eqx.field(static=True)
     epsilon: float = eqx.field(static=True)
 
+    @property
+    def tolerance(self) -> float:
+        """How far a row may pass its limit, relative to its size."""
+        epsilon = max(self.epsilon, *(signal.epsilon for signal in signals_in(self)))
+        return 1e-8 if epsilon < 1e-10 else 4e-6
+
     def break_times(self) -> Float[Array, " breaks"]:
         """Every declared jump or kink, unsorted and perhaps outside the horizon."""
         return join([*jax.tree.leaves(self.breaks), *(s.breaks for s in signals_in(self))])

@@ -1,0 +1,1 @@
+"""The ways to turn bounds at every instant into a finite cone program."""

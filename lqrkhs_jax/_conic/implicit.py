@@ -1,0 +1,139 @@
+"""Derivatives of a solution, from its optimality conditions rather than from the iterations."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PyTree
+
+from .._linalg import matvec
+from . import newton
+from .cones import Pieces
+from .lanes import Lanes, PerRow
+from .program import Iterate, Program, augmented
+from .scaling import Sizes, scale
+
+Build = Callable[[PyTree, PyTree], Program]
+
+
+class Optimum(NamedTuple):
+    """What the interior-point method found. It has no derivative of its own."""
+
+    iterate: Iterate
+    cost: Float[Array, ""]
+    sizes: Sizes
+    margins: tuple[PerRow, ...]
+
+
+def differentiable(
+    build: Build, parameters: PyTree, context: PyTree, optimum: Optimum
+) -> tuple[Iterate, Float[Array, ""]]:
+    """The iterate and the cost of `optimum`, which solves `build(parameters, context)`.
+
+    Their derivatives in `parameters` exist in both modes and to any order. The pieces are dropped.
+    """
+
+    @jax.custom_jvp
+    def solution(parameters: PyTree, context: PyTree, optimum: Optimum) -> tuple[Iterate, Array]:
+        return dataclasses.replace(optimum.iterate, cones=()), optimum.cost
+
+    @solution.defjvp
+    def _(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+        parameters, context, optimum = primals
+        point, cost = solution(*primals)
+        optimum = lax.stop_gradient(optimum)
+
+        def scaled_at(parameters: PyTree) -> newton.Scaled:
+            return scale(build(parameters, context), optimum.sizes, optimum.margins)
+
+        scaled, change = jax.jvp(scaled_at, (parameters,), (tangents[0],))
+        frozen = lax.stop_gradient(scaled)
+        anchors = tuple(map(jax.vmap(_anchor, (0, 0, 0, None)), *_groups(frozen, optimum.iterate)))
+
+        def lagrangian(scaled: newton.Scaled, point: Iterate) -> Array:
+            return _lagrangian(scaled, point, anchors)
+
+        conditions = jax.value_and_grad(lagrangian, argnums=1)
+        cost_change, push = jax.jvp(lambda scaled: conditions(scaled, point), (scaled,), (change,))[1]
+        centred = tuple(anchor.centred for anchor in anchors)
+        factor = newton.factorise(frozen, dataclasses.replace(optimum.iterate, cones=centred))
+
+        def apply(step: Iterate) -> Iterate:
+            return jax.jvp(lambda point: conditions(scaled, point)[1], (point,), (step,))[1]
+
+        def invert(_: Callable[..., Iterate], b: Iterate) -> Iterate:
+            b = jax.tree.map(jnp.negative, b)
+            return newton.solve(frozen, factor, newton.Residual(b.w, b.costate, b.prices, b.duals))
+
+        push = jax.tree.map(jnp.negative, push)
+        step = lax.custom_linear_solve(apply, push, invert, symmetric=True)
+        # Without a barrier the cost is stationary, and its derivative needs no linear solve.
+        if scaled.program.barrier is not None:
+            cost_change = jax.jvp(_objective, (scaled, point), (change, step))[1]
+        return (point, cost), (step, cost_change)
+
+    return solution(parameters, context, optimum)
+
+
+class _Anchor(NamedTuple):
+    """Near the optimum the pieces are taken to be level z⁻¹ + offset."""
+
+    level: Array
+    centred: Pieces
+    offset: Pieces
+
+
+def _groups(scaled: newton.Scaled, iterate: Iterate) -> tuple[tuple, ...]:
+    return scaled.lanes, iterate.duals, iterate.cones, (scaled.program.coupled,) * len(scaled.lanes)
+
+
+def _anchor(lanes: Lanes, dual: Array, pieces: Pieces, coupled: Array) -> _Anchor:
+    """Gives each piece the σ z for which the cone's boundary has its true curvature.
+
+    That curvature is what lets a contact slide in time. Taking it from the larger eigenvalues of
+    σ and z makes it right however far the iterate is from the central path.
+    """
+    lifted = lanes.dual_pieces(lanes.cone(coupled), dual)
+    smallest = lifted.determinant / lifted.largest_eigenvalue
+    level = jnp.where(lanes.active > 0, pieces.largest_eigenvalue * smallest, 1)
+    if lanes.barrier is not None:
+        level = jnp.broadcast_to(lanes.barrier + (1 - lanes.active), level.shape)
+    centred = lifted.inverse().times(level)
+    return _Anchor(level, centred, pieces.minus(centred))
+
+
+def _lagrangian(scaled: newton.Scaled, point: Iterate, anchors: tuple[_Anchor, ...]) -> Array:
+    """With the pieces eliminated, so that its Hessian is the Newton system."""
+    program, w = scaled.program, point.w
+
+    def rows(lanes: Lanes, w: Array, dual: Array, anchor: _Anchor) -> Array:
+        dual = lanes.active * dual
+        lifted = lanes.dual_pieces(lanes.cone(program.coupled), dual)
+        level = anchor.level if lanes.barrier is None else lanes.barrier
+        barrier = level * jnp.log(lifted.determinant) + anchor.offset.dot(lifted)
+        return barrier.sum() - jnp.sum(dual * (lanes.values(w) + lanes.offset))
+
+    defects = program.defects(w, matvec(program.dynamics, augmented(w)))
+    total = program.quadratic(w) + program.loss(w) + jnp.sum(point.costate * defects)
+    if program.equalities is not None:
+        total += jnp.sum(point.prices * program.equalities(w)[:, 0])
+    for lanes, dual, anchor in zip(scaled.lanes, point.duals, anchors, strict=True):
+        total += jax.vmap(rows)(lanes, scaled.chunked(w), dual, anchor).sum()
+    return total
+
+
+def _objective(scaled: newton.Scaled, point: Iterate) -> Array:
+    """The cost on the central path, where each piece is barrier × z⁻¹."""
+    program = scaled.program
+
+    def penalties(lanes: Lanes, dual: Array) -> Array:
+        cone = lanes.cone(program.coupled)
+        pieces = lanes.dual_pieces(cone, dual).inverse().times(jnp.asarray(lanes.barrier))
+        return pieces.dot(cone.lift(jnp.zeros_like(dual), lanes.penalty)).sum()
+
+    groups = zip(scaled.lanes, point.duals, strict=True)
+    soft = sum(jax.vmap(penalties)(*group).sum() for group in groups if group[0].penalty is not None)
+    return program.quadratic(point.w) + program.loss(point.w) + soft

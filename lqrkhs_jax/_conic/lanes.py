@@ -1,0 +1,91 @@
+"""Rows laid out for vector arithmetic.
+
+Stages are cut into chunks. Within a chunk each (side, row, stage) is one lane, and lanes are the
+last axis. The methods of `Lanes` act on a single chunk.
+"""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._linalg import matmul, matvec, transpose
+from .._loops import chunk_length, chunked, unchunked
+from .cones import Coefficients, Cone, Pieces
+from .program import Rows
+
+PerRow = Float[Array, "stages sides rows ..."]
+
+
+class Lanes(eqx.Module):
+    """The slack is `values(w) + offset`. An inactive lane has a dual of zero and idle pieces.
+
+    `barrier` is the value of σ z at which a smoothed solve stops.
+    """
+
+    matrix: Float[Array, "... stages rows coefficients width"]
+    offset: Float[Array, "... coefficients lanes"]
+    active: Float[Array, "... lanes"]
+    size: Float[Array, "... lanes"]
+    penalty: Float[Array, "... lanes"] | None
+    barrier: Float[Array, "... lanes"] | None
+
+    @property
+    def sides(self) -> int:
+        return self.active.shape[-1] // (self.matrix.shape[-4] * self.matrix.shape[-3])
+
+    def cone(self, coupled: Array | bool) -> Cone:
+        return Cone(coupled, self.offset.shape[-2], self.penalty is not None)
+
+    def dual_pieces(self, cone: Cone, dual: Coefficients) -> Pieces:
+        p, q, r = cone.lift(dual, self.penalty)
+        return Pieces(p + (1 - self.active), q, r + (1 - self.active))
+
+    def values(self, w: Float[Array, "stages width"]) -> Coefficients:
+        stages, _, coefficients, width = self.matrix.shape
+        values = matvec(self.matrix.reshape(stages, -1, width), w)
+        values = values.reshape(stages, -1, coefficients).T.reshape(coefficients, -1)
+        return jnp.concatenate([values, -values], axis=1) if self.sides == 2 else values
+
+    def force(self, dual: Coefficients) -> Float[Array, "stages width"]:
+        """The transpose of `values`."""
+        stages, _, coefficients, width = self.matrix.shape
+        net = jnp.subtract(*jnp.split(dual, 2, axis=1)) if self.sides == 2 else dual
+        net = net.reshape(coefficients, -1, stages).T.reshape(stages, -1)
+        return matvec(transpose(self.matrix.reshape(stages, -1, width)), net)
+
+    def hessian(self, stiffness: Float[Array, "k k lanes"]) -> Float[Array, "stages width width"]:
+        """The matrix of w ↦ force(stiffness values(w))."""
+        stages, _, coefficients, width = self.matrix.shape
+        total = jnp.add(*jnp.split(stiffness, 2, axis=2)) if self.sides == 2 else stiffness
+        weighted = matmul(total.reshape(coefficients, coefficients, -1, stages).T, self.matrix)
+        flat = stages, -1, width
+        return matmul(transpose(self.matrix.reshape(flat)), weighted.reshape(flat))
+
+
+def lay_out(
+    rows: Rows,
+    margin: PerRow | float,
+    size: Float[Array, "sides rows"],
+    barrier: Float[Array, " stages"] | None,
+) -> Lanes:
+    """`rows` with each slack coefficient lowered by `margin`."""
+    offset = rows.signs * (rows.matrix[:, None, ..., -1] - rows.limit) - margin
+    active, pieces = rows.active.astype(float), max(offset.shape[-1] - 2, 1)
+    return Lanes(
+        chunked(rows.matrix[..., :-1], chunk_length(len(active))),
+        pack(jnp.where(rows.active[..., None], offset, 0)),
+        pack(active),
+        pack(jnp.broadcast_to(size, active.shape)),
+        None if rows.penalty is None else pack(active * rows.penalty[:, None]),
+        None if barrier is None else pack(active * barrier[:, None, None] / (2 * pieces)),
+    )
+
+
+def pack(array: PerRow) -> Float[Array, "chunks ... lanes"]:
+    chunks = jnp.moveaxis(chunked(array, chunk_length(len(array))), (2, 3, 1), (-3, -2, -1))
+    return chunks.reshape(*chunks.shape[:-3], -1)
+
+
+def unpack(array: Float[Array, "chunks ... lanes"], like: PerRow) -> PerRow:
+    chunks = array.reshape(*array.shape[:-1], *like.shape[1:3], -1)
+    return unchunked(jnp.moveaxis(chunks, (-3, -2, -1), (2, 3, 1)))

@@ -1,0 +1,196 @@
+"""The Newton system of the optimality conditions, factorised once for many right-hand sides.
+
+With pieces σ, duals y and z = Eᵀy, a step keeps σ z on target if dσ = aim − sym(σ dz z⁻¹), which
+is the direction of Helmberg, Kojima and Monteiro. Eliminating dσ leaves each row a small
+compliance S with dy = S⁻¹ (shortfall − G dw). Eliminating dy adds Gᵀ S⁻¹ G to its stage's Hessian,
+and what is left is one Riccati sweep. An equality is a row with a tiny constant compliance.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+from .._linalg import eliminate, matvec, reciprocal, transpose
+from .._loops import chunk_length, chunked, map_live, unchunked
+from . import riccati
+from .cones import Coefficients, Pieces
+from .lanes import Lanes
+from .program import Iterate, Program, Unknowns, augmented
+
+# On a boundary arc more rows are active than there are unknowns, so S alone would vanish.
+_LEAST_COMPLIANCE = 1e-12
+
+
+class Scaled(eqx.Module):
+    """A program with its rows laid out, and the typical sizes that regularise it."""
+
+    program: Program
+    lanes: tuple[Lanes, ...]
+    cost: Float[Array, ""]
+    equality_size: Float[Array, " equalities"]
+    compliance: Float[Array, " equalities"]
+    hessian: Float[Array, "stages width width"]  # of the quadratic cost and the equalities
+
+    def map(self, fn: Callable[..., PyTree], *xs: PyTree) -> PyTree:
+        """`fn(lanes, *xs)` for each live chunk."""
+        live = self.program.live
+        chunks = None if live is None else live // chunk_length(self.program.shape[0])
+        return map_live(fn, chunks, self.lanes, *xs)
+
+    def map_groups(self, fn: Callable[..., tuple], *xs: tuple) -> tuple[tuple, tuple]:
+        """Likewise for each group of rows alone. `fn` returns a pair."""
+        if not self.lanes:
+            return (), ()
+        pairs = self.map(lambda *groups: tuple(map(fn, *groups)), *xs)
+        return tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs)
+
+    @property
+    def order(self) -> Float[Array, ""]:
+        """The gap, were σ z one on every piece."""
+        counts = (2 * lanes.cone(True).count * lanes.active.sum() for lanes in self.lanes)
+        return jnp.maximum(sum(counts), 1.0)
+
+    def shortfalls(self, iterate: Iterate) -> tuple[Array | None, ...]:
+        """For each soft group, the coefficients that it pays for."""
+        return tuple(
+            None if lanes.penalty is None else jax.vmap(lanes.cone(self.program.coupled).shortfall)(cones)
+            for lanes, cones in zip(self.lanes, iterate.cones, strict=True)
+        )
+
+    def chunked(self, tree: PyTree) -> PyTree:
+        return chunked(tree, chunk_length(self.program.shape[0]))
+
+
+class Block(NamedTuple):
+    """A group of rows at an iterate: z, z⁻¹, and S⁻¹ = rootᵀ diag(scale) root."""
+
+    dual: Pieces
+    inverse: Pieces
+    root: Float[Array, "k k lanes"]
+    scale: Coefficients
+
+    def invert(self, shortfall: Coefficients) -> Coefficients:
+        half = self.scale * sum(self.root[:, j] * row for j, row in enumerate(shortfall))
+        return sum((row * part for row, part in zip(self.root, half, strict=True)), start=0 * half)
+
+
+class Factor(NamedTuple):
+    blocks: tuple[Block, ...]
+    sweep: riccati.Factor
+
+
+class Residual(NamedTuple):
+    """The gradient of the Lagrangian in each part of an `Iterate`."""
+
+    w: Unknowns
+    costate: Float[Array, "stages n"]
+    prices: Float[Array, " equalities"]
+    duals: tuple[Array, ...]
+
+
+class Totals(NamedTuple):
+    """Sums over the whole program."""
+
+    cost: Float[Array, ""]
+    magnitude: Float[Array, ""]  # of the cost, were its terms not to cancel
+    gap: Float[Array, ""]
+    infeasibility: Float[Array, ""]  # of the worst row, relative to its size
+    imbalance: Float[Array, ""]  # the gradient of the Lagrangian, in units of cost
+    lagrangian: Float[Array, ""]
+
+
+def residual(scaled: Scaled, iterate: Iterate) -> tuple[Residual, Totals]:
+    """For the rows it gives −slack, to which `solve` expects the combined aims to be added."""
+    program, n = scaled.program, scaled.program.n
+
+    def chunk(groups: tuple[Lanes, ...], stages: tuple, duals: tuple, cones: tuple) -> tuple:
+        w, cost, dynamics, costate, next_costate = stages
+        half = matvec(cost, augmented(w))
+        gradient = 2 * half[:, :-1] + matvec(transpose(dynamics[..., :-1]), next_costate)
+        gradient -= jnp.pad(costate, ((0, 0), (w.shape[1] - n, 0)))
+        value, gap, worst, work, lacks = jnp.sum(half * augmented(w)), 0.0, 0.0, 0.0, []
+        for lanes, dual, pieces in zip(groups, duals, cones, strict=True):
+            cone, slack = lanes.cone(program.coupled), lanes.values(w) + lanes.offset
+            gradient -= lanes.force(dual)
+            error = lanes.active * (slack - cone.combine(pieces))
+            gap += jnp.sum(pieces.dot(cone.lift(dual, lanes.penalty)))
+            worst, work = jnp.maximum(worst, jnp.max(abs(error) / lanes.size)), work + jnp.sum(dual * error)
+            if lanes.penalty is not None:
+                value += jnp.sum(pieces.dot(cone.lift(jnp.zeros_like(dual), lanes.penalty)))
+            lacks.append(-slack)
+        totals = jnp.stack([value, gap, worst, value - gap - work])
+        return gradient, matvec(dynamics, augmented(w)), tuple(lacks), totals
+
+    w, costate = iterate.w, iterate.costate
+    stages = w, program.cost, program.dynamics, costate, jnp.pad(costate[1:], ((0, 1), (0, 0)))
+    gradient, ends, lacks, sums = scaled.map(
+        chunk, scaled.chunked(stages), iterate.duals, iterate.cones
+    )
+    gradient, misses = program.add_loss_gradient(unchunked(gradient), w), iterate.prices
+    if program.equalities is not None:
+        gradient = program.equalities.add_gradient(gradient, iterate.prices[:, None])
+        misses = program.equalities(w)[:, 0]
+    (cost, gap, _, lagrangian), losses = sums.sum(0), program.loss(w)
+    lagrangian += losses + jnp.sum(iterate.prices * misses)
+    worst = jnp.max(abs(misses) / scaled.equality_size, initial=0)
+    worst = jnp.maximum(sums[:, 2].max(), worst)
+    imbalance = jnp.sum(abs(gradient).sum(0) * abs(w).max(0))
+    totals = Totals(cost + losses, abs(cost) + abs(losses), gap, worst, imbalance, lagrangian)
+    return Residual(gradient, program.defects(w, unchunked(ends)), misses, lacks), totals
+
+
+def factorise(scaled: Scaled, iterate: Iterate) -> Factor:
+    program = scaled.program
+
+    def chunk(groups: tuple[Lanes, ...], hessian: Array, duals: tuple, cones: tuple) -> tuple:
+        blocks = []
+        for lanes, dual, pieces in zip(groups, duals, cones, strict=True):
+            cone = lanes.cone(program.coupled)
+            lifted = lanes.dual_pieces(cone, dual)
+            inverse, identity = lifted.inverse(), np.eye(len(dual))[..., None]
+            compliance = cone.compliance(pieces, inverse) * (1 + 4e-15 * identity)
+            least = _LEAST_COMPLIANCE * lanes.size**2 / scaled.cost
+            reduced = eliminate(compliance + least * identity, len(dual))
+            root = reduced * np.tri(len(dual), k=-1)[..., None] + identity
+            scale = lanes.active * reciprocal(jnp.stack([reduced[j, j] for j in range(len(dual))]))
+            terms = [row[:, None] * (row * s) for row, s in zip(root, scale, strict=True)]
+            hessian += lanes.hessian(sum(terms[1:], terms[0]))
+            blocks.append(Block(lifted, inverse, root, scale))
+        return tuple(blocks), hessian
+
+    hessian = scaled.chunked(program.add_loss_hessian(scaled.hessian, iterate.w))
+    blocks, hessian = scaled.map(chunk, hessian, iterate.duals, iterate.cones)
+    return Factor(blocks, riccati.factorise(program, unchunked(hessian)))
+
+
+def solve(scaled: Scaled, factor: Factor, residual: Residual) -> Iterate:
+    """The step that cancels `residual`, except in the pieces."""
+    program = scaled.program
+
+    def reduce(groups: tuple[Lanes, ...], gradient: Array, blocks: tuple, lacks: tuple) -> Array:
+        for lanes, block, lack in zip(groups, blocks, lacks, strict=True):
+            gradient -= lanes.force(block.invert(lack))
+        return gradient
+
+    def recover(groups: tuple[Lanes, ...], step: Array, blocks: tuple, lacks: tuple) -> tuple:
+        rows = zip(groups, blocks, lacks, strict=True)
+        return tuple(block.invert(lack - lanes.values(step)) for lanes, block, lack in rows)
+
+    gradient, prices = residual.w, residual.prices / scaled.compliance
+    if program.equalities is not None:
+        gradient = program.equalities.add_gradient(gradient, prices[:, None])
+    gradient = unchunked(scaled.map(reduce, scaled.chunked(gradient), factor.blocks, residual.duals))
+    w, costate = riccati.solve(program, factor.sweep, gradient, residual.costate)
+    if program.equalities is not None:
+        prices += program.equalities.change(w)[:, 0] / scaled.compliance
+    duals = scaled.map(recover, scaled.chunked(w), factor.blocks, residual.duals)
+    return Iterate(w, costate, prices, duals, ())
+
+
+def moved(iterate: Iterate, step: Iterate, length: Float[Array, ""]) -> Iterate:
+    return jax.tree.map(lambda here, change: here + length * change, iterate, step)

@@ -1,0 +1,105 @@
+"""The Riccati sweep, which solves in time and memory linear in the number of stages
+
+    minimise    Σ ½ wᵀ hessian w + gradientᵀ w
+    subject to  x[k] = dynamics[k − 1] w[k − 1] + defects[k].
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Float
+
+from .._linalg import SMALL, eliminate, matmul, matvec, reciprocal
+from .._loops import scan_live
+from .program import Program, Unknowns
+
+_ROUNDING = 1e-15
+
+
+class Stage(NamedTuple):
+    """The least cost from here on has the Hessian `value` in x, and is met by v = gainᵀ x.
+
+    The Hessian in v has the inverse rootᵀ diag(scale) root.
+    """
+
+    value: Float[Array, "... n n"]
+    gain: Float[Array, "... n decisions"]
+    root: Float[Array, "... decisions decisions"]
+    scale: Float[Array, "... decisions"]
+
+    def invert(self, gradient: Float[Array, " decisions"]) -> Float[Array, " decisions"]:
+        return matvec(self.root.T, self.scale * matvec(self.root, gradient))
+
+
+class Factor(NamedTuple):
+    stages: Stage
+    start: Stage | None  # whose decision is the free part of the start
+    weakest_start: Float[Array, ""]  # its least pivot, relative to the terms that made it
+
+
+def factorise(program: Program, hessian: Float[Array, "stages width width"]) -> Factor:
+    n, width = program.n, program.shape[1]
+
+    def step(value: Array, stage: tuple[Array, Array]) -> tuple[Array, Stage]:
+        dynamics = stage[0][:, :-1]
+        result = _eliminate(stage[1] + matmul(dynamics.T, matmul(value, dynamics)), width - n)
+        return result.value, result
+
+    stages = program.dynamics, hessian
+    value, factors = scan_live(step, jnp.zeros((n, n)), stages, program.live, reverse=True)
+    if not any(program.free):
+        return Factor(factors, None, jnp.ones(()))
+    # What is left of a direction without curvature is rounding error, which must not be inverted.
+    terms = abs(jnp.diag(value)) + 0.1 * jnp.diag(hessian[0])[-n:]
+    block = (value + jnp.diag(1e-13 * terms)) * np.outer(program.free, program.free)
+    start = _eliminate_small(block, n)
+    pivots = reciprocal(start.scale * terms)
+    return Factor(factors, start, jnp.min(pivots, where=np.array(program.free), initial=1))
+
+
+def solve(
+    program: Program, factor: Factor, gradient: Unknowns, defects: Float[Array, "stages n"]
+) -> tuple[Unknowns, Float[Array, "stages n"]]:
+    """The minimiser, and the multipliers of the dynamics."""
+    n, live = program.n, program.live
+
+    def backward(slope: Array, inputs: tuple[Stage, Array, Array, Array]) -> tuple[Array, tuple]:
+        stage, dynamics, gradient, defect = inputs
+        total = gradient + matvec(dynamics[:, :-1].T, slope)
+        slope = total[-n:] + matvec(stage.gain, total[:-n]) + matvec(stage.value, defect)
+        return slope, (slope, stage.invert(total[:-n]))
+
+    def forward(handed: Array, inputs: tuple[Stage, Array, Array, tuple]) -> tuple[Array, tuple]:
+        stage, dynamics, defect, (slope, correction) = inputs
+        x = handed + defect
+        w = jnp.concatenate([matvec(stage.gain.T, x) - correction, x])
+        return matvec(dynamics[:, :-1], w), (w, slope + matvec(stage.value, handed))
+
+    stages = factor.stages, program.dynamics
+    slope, swept = scan_live(backward, jnp.zeros(n), (*stages, gradient, defects), live, reverse=True)
+    first = jnp.zeros(n) if factor.start is None else -factor.start.invert(slope)
+    w, costate = scan_live(forward, first, (*stages, defects, swept), live)[1]
+    return w, costate if factor.start is None else costate.at[0].multiply(~np.array(program.free))
+
+
+def _eliminate(matrix: Float[Array, "width width"], count: int) -> Stage:
+    # Cancellation can leave a pivot slightly negative; this is as large as the error in it.
+    matrix = matrix * (1 + _ROUNDING * len(matrix) * np.diag(np.arange(len(matrix)) < count))
+    if count <= 2 * SMALL:
+        return _eliminate_small(matrix, count)
+    lower = lax.linalg.cholesky(matrix[:count, :count], symmetrize_input=False)
+    root = solve_triangular(lower, jnp.eye(count), lower=True)
+    half = matrix[count:, :count] @ root.T
+    value = matrix[count:, count:] - half @ half.T
+    return Stage((value + value.T) / 2, -half @ root, root, jnp.ones(count))
+
+
+def _eliminate_small(matrix: Float[Array, "width width"], count: int) -> Stage:
+    matrix = eliminate(matrix, count)
+    block, value, identity = matrix[:count, :count], matrix[count:, count:], np.eye(count)
+    root = block * np.tri(count, k=-1) + identity
+    scale = reciprocal((block * identity).sum(0))
+    return Stage((value + value.T) / 2, matrix[count:, :count], root, scale)

@@ -1,0 +1,161 @@
+"""Knots: sorted times from t0 to t1 that include every time the problem names.
+
+Arrays of knots have a fixed length, and are padded with t1.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from ._loops import CHUNK, kernel
+from ._model.standard import Model, join
+
+Knots = Float[Array, " intervals+1"]
+
+_MOST_SPLITS = 8
+
+
+def resolution(model: Model) -> Float[Array, ""]:
+    """Times closer than this are the same time."""
+    return lax.stop_gradient(2 * model.epsilon * jnp.maximum(abs(model.t0), abs(model.t1)))
+
+
+def named_times(model: Model) -> Float[Array, " named"]:
+    """Unsorted, and clipped to the horizon. Of equal times, the first moves their knot."""
+    bounds = sorted(model.bounds, key=lambda bound: bound.D is None)
+    edges = [time for bound in bounds for time in bound.during or ()]
+    events = [event.t for event in (*model.pins, *model.observations, *model.losses)]
+    return jnp.clip(join([model.break_times(), *edges, *events]), model.t0, model.t1)
+
+
+def search(knots: Knots, t: Array, side: str = "left") -> Int[Array, "..."]:
+    small = knots.size * jnp.size(t) <= 4096
+    return jnp.searchsorted(knots, t, side=side, method="compare_all" if small else "scan_unrolled")
+
+
+def knot_at(model: Model, knots: Knots, t: Float[Array, "..."]) -> Int[Array, "..."]:
+    """The first knot that stands for the named time `t`."""
+    return search(knots, jnp.minimum(t, model.t1) - resolution(model))
+
+
+def interval_at(knots: Knots, t: Float[Array, "..."]) -> Int[Array, "..."]:
+    """The interval that holds `t`: the later one at a knot, and never an empty one."""
+    return jnp.minimum(search(knots, t, "right"), count(knots)) - 1
+
+
+def count(knots: Knots) -> Int[Array, ""]:
+    """How many intervals come before the padding."""
+    return jnp.sum(knots < knots[-1])
+
+
+def live(knots: Knots) -> Int[Array, ""]:
+    """Likewise, in whole chunks."""
+    return jnp.minimum(-(-count(knots) // CHUNK) * CHUNK, len(knots) - 1)
+
+
+def padded(knots: Knots, intervals: int) -> Knots:
+    return jnp.pad(knots, (0, intervals + 1 - len(knots)), mode="edge")
+
+
+def skeleton(model: Model, intervals: int) -> Knots:
+    """The distinct named times alone, padded to `intervals`."""
+    named, close = jnp.sort(named_times(model)), resolution(model)
+    distinct = (jnp.diff(named, prepend=model.t0) > close) & (named < model.t1 - close)
+    named = jnp.sort(jnp.where(distinct, named, model.t1))
+    return padded(join([model.t0, named, model.t1]), intervals)
+
+
+def fit(model: Model, given: Knots) -> tuple[Knots, Bool[Array, ""]]:
+    """Maps `given` onto the horizon, and moves a knot to each named time, if there are enough."""
+    share = (given - given[0]) / (given[-1] - given[0])
+    knots = _representable(model, model.t0 + (model.t1 - model.t0) * share)
+    knots = jnp.where(share < 1, jnp.minimum(knots, model.t1), model.t1)
+    named, close = named_times(model), resolution(model)
+    if named.size == 0:
+        return knots, jnp.array(True)
+    nearest = search(knots, named - 2 * close)
+    matched = abs(knots[nearest] - named) <= 2 * close
+    inside = (named > model.t0 + close) & (named < model.t1 - close)
+    chosen = jnp.where(matched & inside, nearest, len(knots))
+    taken = jnp.zeros(len(knots), bool).at[chosen].set(True, mode="drop")
+    taken |= np.isin(np.arange(len(knots)), [0, len(knots) - 1])
+    spare = (jnp.diff(knots, append=jnp.inf) == 0) | (knots == model.t0)
+
+    def place(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        knots, taken, waiting = state
+        time = named[jnp.argmax(waiting)]
+        slot = jnp.argmin(jnp.where(taken, jnp.inf, jnp.where(spare, -1, abs(knots - time))))
+        return knots.at[slot].set(time), taken.at[slot].set(True), waiting & (abs(named - time) > close)
+
+    state = knots.at[chosen].set(named, mode="drop"), taken, inside & ~matched
+    knots, _, waiting = lax.while_loop(lambda s: s[2].any() & ~s[1].all(), place, state)
+    return jnp.sort(knots), ~waiting.any()
+
+
+def moving(model: Model, knots: Knots) -> Knots:
+    """`knots` with derivatives: a named one follows its time, and the rest stretch with the horizon."""
+    knots, named = lax.stop_gradient(knots), named_times(model)
+    share = (knots - knots[0]) / (knots[-1] - knots[0])
+    leader = model.t0 + (model.t1 - model.t0) * share
+    if named.size:
+        owners = jnp.full(len(knots), len(named))
+        owner = owners.at[knot_at(model, knots, named)].min(jnp.arange(len(named)))
+        owner = owner[search(knots, knots)]
+        is_named = (owner < len(named)) & (share > 0) & (share < 1)
+        leader = jnp.where(is_named, named[jnp.minimum(owner, len(named) - 1)], leader)
+    return knots + (leader - lax.stop_gradient(leader))
+
+
+def spread(model: Model, knots: Knots, total: ArrayLike) -> Knots:
+    """Splits the intervals into about `total` of even width, and no more unless it has more."""
+    widths = jnp.diff(knots)
+    densities = total / (knots[-1] - knots[0]) * np.geomspace(0.25, 1.5, 64)[:, None]
+    return subdivide(model, knots, _largest_within(_whole(densities * widths, widths), total))
+
+
+def refine(
+    model: Model, knots: Knots, errors: Float[Array, " intervals"], goal: Array, most: Array
+) -> Knots:
+    """Splits intervals so that `errors` should add up to `goal`, but into at most `most`.
+
+    An interval that is cut in n is expected to keep 1 / n³ of its error.
+    """
+
+    def choose() -> Array:
+        roots = jnp.sqrt(jnp.sqrt(errors))
+        wanted = roots / roots.max() * np.geomspace(1.501, 60, 31)[:, None]
+        options = _whole(jnp.minimum(wanted, _MOST_SPLITS), jnp.diff(knots))
+        enough = jnp.sum(errors / jnp.maximum(options, 1) ** 3, axis=1) <= goal
+        needed = jnp.min(jnp.where(enough, options.sum(1), most))
+        # A part of a chunk costs as much as the whole.
+        total = jnp.minimum(jnp.ceil(needed / CHUNK) * CHUNK, most)
+        return _largest_within(options, total)
+
+    return subdivide(model, knots, kernel(choose))
+
+
+def subdivide(model: Model, knots: Knots, parts: Float[Array, " intervals"]) -> Knots:
+    """Cuts each interval into that many even `parts`, of which the padding must leave room."""
+    ends, index = jnp.cumsum(parts), jnp.arange(len(knots))
+    parent = jnp.minimum(search(ends, index, "right"), len(parts) - 1)
+    share = 1 - (ends[parent] - index) / jnp.maximum(parts[parent], 1)
+    inside = _representable(model, knots[parent] + share * jnp.diff(knots)[parent])
+    return jnp.where(index < ends[-1], inside, knots[-1])
+
+
+def _whole(parts: Array, widths: Array) -> Array:
+    return jnp.where(widths > 0, jnp.maximum(jnp.round(parts), 1), 0)
+
+
+def _largest_within(options: Array, total: ArrayLike) -> Array:
+    """The last of the growing `options` that fits `total`, with some of the next one's splits."""
+    fits = (options.sum(1) <= total)[:, None]
+    below = jnp.max(jnp.where(fits, options, jnp.minimum(options, 1)), axis=0)
+    extra = jnp.min(jnp.where(fits, options[-1], options), axis=0) - below
+    return below + jnp.clip(total - below.sum() - (jnp.cumsum(extra) - extra), 0, extra)
+
+
+def _representable(model: Model, t: Array) -> Array:
+    """Rounded to the caller's precision, so that the knots it sees are the ones in use."""
+    return lax.reduce_precision(t, 8, 23) if model.epsilon > 1e-10 else t

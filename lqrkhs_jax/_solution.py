@@ -1,0 +1,112 @@
+"""What a solve returns."""
+
+from typing import TypedDict
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+
+from ._conic.program import Unknowns
+from ._mesh import Knots, resolution
+from ._model.faults import Faults
+from ._model.signals import as_numbers
+from ._model.standard import Model
+from ._precision import is_traced, precise
+from ._results import RESULTS
+from ._tightening.base import AbstractTightening
+from ._tightening.conflict import Conflict
+from ._tightening.warm import State
+
+
+class Stats(TypedDict):
+    steps: Int[Array, ""]
+    intervals: Int[Array, ""]
+    gap: Float[Array, ""]
+
+
+class Path(eqx.Module):
+    """A trajectory in the unknowns of its tightening. Unless `exists`, it is zero."""
+
+    model: Model
+    tightening: AbstractTightening
+    knots: Knots
+    w: Unknowns
+    exists: Bool[Array, ""]
+
+
+class Solution(eqx.Module):
+    """The result of `solve`, or a batch of them.
+
+    `multipliers[i]` belongs to `constraints[i]`. A waypoint has a vector. A bound has a mass for
+    each interval and row, positive where the upper limit pushes and negative for the lower.
+    `stats` has the interior-point `steps`, the number of `intervals`, and the estimated relative
+    `gap` to the optimum. `state` is what `warm_start` takes.
+    """
+
+    cost: Float[Array, ""]
+    result: RESULTS
+    knots: Knots
+    multipliers: tuple[Array, ...]
+    stats: Stats
+    state: State
+    path: Path
+    faults: Faults
+    conflict: Conflict
+
+    def x(self, t: ArrayLike) -> Float[Array, "*times n"]:
+        """The state at a time or an array of times. It is NaN outside the horizon."""
+        return _evaluate(self.path, as_numbers("t", t), control=False)
+
+    def u(self, t: ArrayLike) -> Float[Array, "*times m"]:
+        """The input, likewise. It is continuous from the right, except at t1."""
+        return _evaluate(self.path, as_numbers("t", t), control=True)
+
+    @property
+    def message(self) -> str:
+        """Why a single solve failed, and what to change. It cannot be read under a transformation."""
+        if is_traced(self.result) or np.ndim(self.cost):
+            raise ValueError("`message` needs one concrete solution. Index a batch first: `sol[i]`.")
+        if self.faults.found:
+            return self.faults.message
+        if self.result == RESULTS.infeasible:
+            return f"{RESULTS[self.result]} {self.conflict.describe()}"
+        return RESULTS[self.result]
+
+    def __getitem__(self, index: PyTree) -> "Solution":
+        """Members of a batch."""
+        if not np.ndim(self.cost):
+            raise TypeError("Only a batch of solutions can be indexed.")
+        return jax.tree.map(lambda leaf: leaf[index], self)
+
+
+def gated(open_: Bool[Array, ""], tree: PyTree) -> PyTree:
+    """`tree`, with derivatives that are zero unless `open_`, even where they would be NaN."""
+
+    @jax.custom_jvp
+    def gate(open_: Array, leaf: Array) -> Array:
+        return leaf
+
+    @gate.defjvp
+    def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+        return gate(*primals), jnp.where(primals[0], tangents[1], 0)
+
+    return jax.tree.map(lambda x: gate(open_, x) if eqx.is_inexact_array(x) else x, tree)
+
+
+@precise
+def _evaluate(path: Path, t: Float[Array, "..."], *, control: bool) -> Array:
+    def single(path: Path) -> Array:
+        path, times = gated(path.exists, (path, jnp.ravel(t)))
+        model = path.model
+        nearest = times + lax.stop_gradient(jnp.clip(times, model.t0, model.t1) - times)
+        inside = abs(nearest - times) <= 2 * resolution(model)
+        values = path.tightening.path(model, path.knots, path.w, jnp.where(inside, nearest, model.t0), control=control)
+        values = jnp.where(inside[:, None], jnp.where(path.exists, values, 0), jnp.nan)
+        return values.reshape(*t.shape, values.shape[-1])
+
+    for _ in path.exists.shape:
+        single = jax.vmap(single)
+    return single(path)

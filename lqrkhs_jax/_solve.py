@@ -1,0 +1,216 @@
+"""The entry point: checks the options, finds the optimum and attaches its derivatives."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from . import _mesh
+from ._conic.implicit import differentiable
+from ._conic.lanes import unpack
+from ._conic.program import Iterate, Program
+from ._loops import padded_length, sequential_batches
+from ._model.faults import NOT_FINITE, Faults, checks, first_fault
+from ._model.problem import Problem
+from ._model.signals import Numbers, as_numbers
+from ._model.standard import Model, standardise
+from ._precision import is_traced, precise
+from ._results import RESULTS, SolveError
+from ._solution import Path, Solution, Stats, gated
+from ._tightening.assembly import pin_prices
+from ._tightening.base import AbstractTightening, Outcome, Request
+from ._tightening.cones import Cones
+from ._tightening.rows import groups
+from ._tightening.warm import State
+
+DEFAULT_INTERVALS = 128
+"""The cap on `intervals` under tracing, and the first one that is tried otherwise."""
+_LARGER_CAPS = (1024, 8192)
+_CONES = Cones()
+
+
+class _Options(NamedTuple):
+    tightening: AbstractTightening
+    knots: Float[Array, " knots"] | None
+    rtol: ArrayLike
+    smoothing: ArrayLike | None
+    max_steps: ArrayLike
+    warm_start: State | None
+
+
+def solve(
+    problem: Problem,
+    *,
+    rtol: float = 1e-4,
+    intervals: int | None = None,
+    knots: Numbers = None,
+    tightening: AbstractTightening = _CONES,
+    warm_start: State | None = None,
+    smoothing: Numbers = 0.0,
+    max_steps: int = 200,
+    throw: bool = True,
+) -> Solution:
+    """Finds a trajectory that keeps every bound at every instant, at nearly the least cost.
+
+    Args:
+        rtol: How far the cost may be above the optimum. It is ignored if `knots` are given.
+        intervals: The most intervals that the search for a mesh may use, on top of the times that
+            the problem names. By default the mesh grows as needed, or up to 128 under tracing.
+        knots: A mesh to use without searching. It is mapped affinely onto the horizon.
+        tightening: How bounds are imposed: `Cones()`, `Ball()` or `Pointwise()`.
+        warm_start: The `state` of an earlier solution of a similar problem.
+        smoothing: The weight of a barrier on the bounds, in units of cost. It keeps the answer
+            strictly inside them, so that inactive bounds have derivatives.
+        max_steps: The most interior-point steps on any one mesh.
+        throw: Whether a failure raises. Otherwise look at `result`.
+    """
+    model = standardise(problem)
+    options = _options(model, tightening, knots, rtol, smoothing, max_steps, warm_start)
+    if intervals is not None and (not isinstance(intervals, int | np.integer) or intervals < 1):
+        raise ValueError(f"`intervals` must be a positive Python integer, not {intervals!r}.")
+    if intervals is not None and knots is not None:
+        raise ValueError("`intervals` caps the search for a mesh, which `knots` skips. Give only one.")
+    cap = int(intervals or DEFAULT_INTERVALS)
+    solution = _solve(model, options, cap=cap)
+    if is_traced(solution):
+        return _checked(solution) if throw else solution
+    if knots is None:
+        for cap in _LARGER_CAPS if intervals is None else ():
+            if not _wants_more(solution):
+                break
+            solution = _solve(model, options, cap=cap)
+        solution = _trimmed(solution)
+    if _result(solution) != "successful":
+        misuse = solution.faults.found and NOT_FINITE not in solution.message
+        if throw or misuse:
+            raise (ValueError if solution.faults.found else SolveError)(solution.message)
+    return solution
+
+
+def _options(
+    model: Model, tightening: Any, knots: Any, rtol: Any, smoothing: Any, max_steps: Any, warm_start: Any
+) -> _Options:
+    if not isinstance(tightening, AbstractTightening):
+        raise TypeError("`tightening` must be `Cones()`, `Ball()` or `Pointwise()`, with the brackets.")
+    if not isinstance(warm_start, State | None):
+        raise TypeError("`warm_start` must be a solution's `state`, or come from `initial_state`.")
+    knots = as_numbers("knots", knots)
+    if knots is not None and (np.ndim(knots) != 1 or len(knots) < 2):
+        raise ValueError("`knots` must be a vector of at least two times, such as `linspace(0, 1, 33)`.")
+    for name, value in {"rtol": rtol, "smoothing": smoothing, "max_steps": max_steps}.items():
+        if np.ndim(value) != 0:
+            raise ValueError(f"`{name}` must be a single number.")
+    sharp = not is_traced(smoothing) and smoothing == 0
+    smoothing = None if sharp else as_numbers("smoothing", smoothing)
+    return _Options(tightening.checked(model), knots, as_numbers("rtol", rtol), smoothing, max_steps, warm_start)
+
+
+@functools.partial(jax.jit, static_argnames="cap")
+def _solve(model: Model, options: _Options, *, cap: int) -> Solution:
+    outcome, faults = _find(*lax.stop_gradient((model, options)), cap=cap)
+    return _finish(model, options._replace(warm_start=None), outcome, faults, cap=cap)
+
+
+@functools.partial(precise, keep_bits=True)
+def _find(model: Model, options: _Options, *, cap: int) -> tuple[Outcome, Faults]:
+    def find(model: Model, options: _Options) -> tuple[Outcome, Faults]:
+        tests = checks(model)
+        tests["`rtol` must be between 1e-10 and 1."] = (options.rtol >= 1e-10) & (options.rtol <= 1)
+        tests["`max_steps` must be positive."] = options.max_steps > 0
+        if options.smoothing is not None:
+            tests["`smoothing` must be positive, or a plain 0.0 for none."] = options.smoothing > 0
+        capacity = padded_length(_knot_count(model, options, cap) - 1)
+        if options.knots is None:
+            knots = _mesh.skeleton(model, capacity)
+            most = _mesh.count(knots) - 1 + cap
+        else:
+            given = options.knots
+            tests["`knots` must increase."] = (jnp.diff(given) >= 0) & (given[-1] > given[0])
+            knots, enough = _mesh.fit(model, given)
+            tests["`knots` are fewer than the times that the problem names. Give more."] = enough
+            knots, most = _mesh.padded(knots, capacity), None
+        faults = first_fault(tests)
+        _, _, rtol, smoothing, max_steps, warm_start = options
+        request = Request(knots, most, rtol, smoothing, max_steps, warm_start, ~faults.found)
+        return options.tightening.find(model, request), faults
+
+    return sequential_batches(find)(model, options)
+
+
+@precise
+def _finish(model: Model, options: _Options, outcome: Outcome, faults: Faults, *, cap: int) -> Solution:
+    result, count = outcome.result, _knot_count(model, options, cap)
+    solved = (result == RESULTS.successful) | (result == RESULTS.inaccurate)
+    exists = solved | (result == RESULTS.not_unique)
+    parameters = model, tightening, _ = gated(solved, (model, options.tightening, options.smoothing))
+    iterate, cost = gated(solved, differentiable(_program, parameters, outcome.knots, outcome.optimum))
+    iterate = jax.tree.map(lambda leaf: jnp.where(exists, leaf, 0), iterate)
+    knots = gated(solved, _mesh.moving(model, outcome.knots))
+    level = jnp.where(exists, outcome.state.level, 0)
+    return Solution(
+        jnp.where(exists, cost, jnp.inf),
+        result,
+        knots[:count],
+        _multipliers(model, iterate, outcome, count),
+        Stats(steps=outcome.steps, intervals=_mesh.count(knots), gap=jnp.where(exists, outcome.gap, jnp.inf)),
+        dataclasses.replace(outcome.state, level=level),
+        Path(model, tightening, knots, iterate.w, exists),
+        faults,
+        outcome.conflict,
+    )
+
+
+def _program(parameters: PyTree, knots: _mesh.Knots) -> Program:
+    model, tightening, smoothing = parameters
+    return tightening.program(model, _mesh.moving(model, knots), smoothing)
+
+
+def _knot_count(model: Model, options: _Options, cap: int) -> int:
+    if options.knots is not None:
+        return len(options.knots)
+    return cap + _mesh.named_times(model).size + 1
+
+
+def _multipliers(model: Model, iterate: Iterate, outcome: Outcome, count: int) -> tuple[Array, ...]:
+    found = dict(zip((pin.index for pin in model.pins), pin_prices(model, iterate.prices), strict=True))
+    for group, duals, like in zip(groups(model), iterate.duals, outcome.optimum.margins, strict=False):
+        mass = -jnp.sum(group.signs * unpack(duals, like).sum(-1), axis=1)[: count - 1]
+        found |= {bound.index: part for bound, part in zip(group.bounds, group.split(mass), strict=True)}
+    return tuple(found[index] for index in range(len(found)))
+
+
+def _checked(solution: Solution) -> Solution:
+    return solution.result.error_if(solution, solution.result != RESULTS.successful)
+
+
+def _result(solution: Solution) -> str:
+    """Read on the host, where comparing results would launch work on the device."""
+    return _NAMES[int(np.asarray(jax.tree.leaves(solution.result)[0]))]
+
+
+_NAMES = {
+    int(jax.tree.leaves(getattr(RESULTS, name))[0]): name
+    for name in (
+        "successful infeasible mesh_too_coarse inaccurate max_steps_reached stalled not_unique invalid_input"
+    ).split()
+}
+
+
+def _wants_more(solution: Solution) -> bool:
+    full = int(solution.stats["intervals"]) > (len(solution.knots) - 1) // 2
+    return full and _result(solution) in ("mesh_too_coarse", "inaccurate", "stalled")
+
+
+def _trimmed(solution: Solution) -> Solution:
+    count = int(solution.stats["intervals"])
+
+    def cut(array: Array, length: int) -> Array:
+        return jax.device_put(np.asarray(array)[:length], array.sharding if array.committed else None)
+
+    multipliers = tuple(cut(m, count) if m.ndim == 2 else m for m in solution.multipliers)
+    return dataclasses.replace(solution, knots=cut(solution.knots, count + 1), multipliers=multipliers)

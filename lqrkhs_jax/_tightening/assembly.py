@@ -1,0 +1,170 @@
+"""Completes a tightening's stages into a cone program, with the events that happen at knots."""
+
+import dataclasses
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, PyTree
+
+from .._conic.program import Points, Program, Rows, Smooth, Unknowns, augmented
+from .._linalg import matmul, matvec, transpose
+from .._mesh import Knots, knot_at, resolution
+from .._model.observations import weighted
+from .._model.standard import Convex, Model
+
+
+class Stages(NamedTuple):
+    """One stage for each interval, in the unknowns (v, state), where the state starts with x.
+
+    `ends` gives the input just inside each end of the interval. Only derivatives need it. Any
+    further states start at zero, or are free where `free` says so.
+    """
+
+    dynamics: Float[Array, "stages states width+1"]
+    cost: Float[Array, "stages width+1 width+1"]
+    rows: tuple[Rows, ...]
+    ends: Float[Array, "stages 2 m width+1"] | None = None
+
+
+def assemble(model: Model, knots: Knots, stages: Stages, free: tuple[bool, ...] = ()) -> Program:
+    n, cost = model.plant.n, stages.cost
+
+    def state_at(t: Array) -> Points:
+        return _state_at(model, knots, stages, jnp.ravel(t))
+
+    def missed(points: Points, C: Array, value: Array) -> Array:
+        return matmul(C, points.matrix).at[..., -1].add(-value)
+
+    for target in model.observations:
+        t, C, value, weight = weighted(target)
+        points = state_at(t)
+        error = missed(points, C, value)
+        cost = cost.at[points.stage].add(matmul(transpose(error), matmul(weight, error)))
+
+    pins = []
+    for pin in model.pins:
+        points = state_at(pin.t)
+        matrix = missed(points, pin.C.value, pin.value.value)[0, :, None]
+        pins.append(Points(jnp.repeat(points.stage, len(matrix)), matrix))
+
+    start = jnp.zeros(n) if model.x0 is None else model.x0.value
+    program = Program(
+        stages.dynamics,
+        cost,
+        jnp.pad(start, (0, len(free))),
+        (model.x0 is None,) * n + free,
+        jax.tree.map(lambda *parts: jnp.concatenate(parts), *pins) if pins else None,
+        stages.rows,
+        tuple(_smooth(loss, state_at(loss.t)) for loss in model.losses if not loss.joint),
+    )
+    joint = [(loss, state_at(loss.t)) for loss in model.losses if loss.joint]
+    return _with_memory(program, joint) if joint else program
+
+
+def barrier(knots: Knots, smoothing: Array | None) -> Float[Array, " stages"] | None:
+    """Weighted by length, so that a smoothed solution does not depend on the mesh."""
+    return None if smoothing is None else smoothing * jnp.diff(knots) / (knots[-1] - knots[0])
+
+
+def knot_states(model: Model, stages: Stages, w: Unknowns) -> Float[Array, "stages+1 n"]:
+    _, states, columns = stages.dynamics.shape
+    w, n = w[:, : columns - 1], model.plant.n
+    return jnp.concatenate([w[:1, -states:][:, :n], matvec(stages.dynamics[:, :n], augmented(w))])
+
+
+def event_cost(model: Model, knots: Knots, x: Float[Array, "stages+1 n"]) -> Float[Array, ""]:
+    """The targets and losses, from the states at the knots."""
+    total = jnp.zeros(())
+    for target in model.observations:
+        t, C, value, weight = weighted(target)
+        error = matvec(C, x[knot_at(model, knots, t)]) - value
+        total += jnp.sum(error * matvec(weight, error))
+    for loss in model.losses:
+        states = x[knot_at(model, knots, jnp.ravel(loss.t))]
+        total += loss.fn(states) if loss.joint else jax.vmap(loss.fn)(states, _data(loss)).sum()
+    return total
+
+
+def event_forces(model: Model, knots: Knots, x: Array, prices: Array) -> Float[Array, "stages+1 n"]:
+    """The jump of the costate at each knot."""
+    forces = jax.grad(event_cost, argnums=2)(model, knots, x)
+    for pin, price in zip(model.pins, pin_prices(model, prices), strict=True):
+        forces = forces.at[knot_at(model, knots, pin.t)].add(price @ pin.C.value)
+    return forces
+
+
+def pin_prices(model: Model, prices: Float[Array, " equalities"]) -> list[Array]:
+    ends = np.cumsum([0, *(pin.C.shape[0] for pin in model.pins)])
+    return [prices[start:end] for start, end in zip(ends, ends[1:], strict=False)]
+
+
+def _state_at(model: Model, knots: Knots, stages: Stages, t: Float[Array, " times"]) -> Points:
+    """From the end of the stage before each time, or from the start of the first."""
+    plant, (_, states, columns) = model.plant, stages.dynamics.shape
+    knot = knot_at(model, knots, t)
+    stage, is_later = jnp.maximum(knot - 1, 0), knot > 0
+    first = np.eye(plant.n, columns, columns - 1 - states)
+    x = jnp.where(is_later[:, None, None], stages.dynamics[stage, : plant.n], first)
+    if stages.ends is None:
+        return Points(stage, x)
+    # Times that share a knot cannot all move it. The others slide along the trajectory.
+    slide = t - knots[knot]
+    inside = t + jnp.where(is_later, -2, 2) * resolution(model)
+    slope = matmul(plant.A(inside), x) + matmul(plant.B(inside), stages.ends[stage, 1 * is_later])
+    if plant.drift is not None:
+        slope = slope.at[..., -1].add(plant.drift(inside))
+    return Points(stage, x + (slide - lax.stop_gradient(slide))[:, None, None] * slope)
+
+
+def _data(loss: Convex) -> PyTree:
+    return loss.data if jnp.ndim(loss.t) else jax.tree.map(lambda leaf: leaf[None], loss.data)
+
+
+def _smooth(loss: Convex, points: Points) -> Smooth:
+    return Smooth(points, loss.fn, _data(loss))
+
+
+class _OfStack(eqx.Module):
+    """A joint loss as a function of its stacked states laid end to end."""
+
+    loss: Convex
+
+    def __call__(self, memory: Float[Array, " size"], _: None) -> Float[Array, ""]:
+        return self.loss.fn(memory.reshape(jnp.size(self.loss.t), -1))
+
+
+def _with_memory(program: Program, joint: list[tuple[Convex, Points]]) -> Program:
+    """Adds states that remember x at the times of each joint loss, which keeps all costs local."""
+    count, width = program.shape
+    records = []
+    for _, points in joint:
+        due = (points.stage == jnp.arange(count)[:, None])[..., None, None]
+        records.append(jnp.where(due, points.matrix, 0).reshape(count, -1, width + 1))
+    size = sum(record.shape[1] for record in records)
+
+    def widened(matrix: Array) -> Array:
+        blank = jnp.zeros((*matrix.shape[:-1], size))
+        return jnp.concatenate([matrix[..., :-1], blank, matrix[..., -1:]], axis=-1)
+
+    def with_wide_matrix(node: PyTree) -> PyTree:
+        return dataclasses.replace(node, matrix=widened(node.matrix))
+
+    memory = widened(jnp.concatenate(records, axis=1)) + np.eye(size, width + size + 1, width)
+    parts = jnp.split(memory, np.cumsum([record.shape[1] for record in records])[:-1], axis=1)
+    losses = [dataclasses.replace(f, points=with_wide_matrix(f.points)) for f in program.losses]
+    for (loss, points), part in zip(joint, parts, strict=True):
+        last = points.stage.max(keepdims=True)
+        losses.append(Smooth(Points(last, part[last]), _OfStack(loss), None))
+    return Program(
+        jnp.concatenate([widened(program.dynamics), memory], axis=1),
+        widened(transpose(widened(program.cost))),
+        jnp.pad(program.start, (0, size)),
+        program.free + (False,) * size,
+        program.equalities and with_wide_matrix(program.equalities),
+        tuple(map(with_wide_matrix, program.rows)),
+        tuple(losses),
+    )

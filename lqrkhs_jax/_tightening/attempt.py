@@ -1,0 +1,252 @@
+"""One solve of the `Cones` tightening, or of its relaxation, on one mesh.
+
+The slack differs from its polynomial by a remainder, which margins must cover. The interior-point
+method pauses once the trajectory has taken shape, the margins are set from it, and the method goes
+on. Its answer is then inspected, and if a bound could be broken it resumes with larger margins.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from .. import _mesh
+from .._conic import loop, start
+from .._conic.implicit import Optimum
+from .._conic.lanes import PerRow, unpack
+from .._conic.loop import TUNE, Run, Status
+from .._conic.newton import Scaled
+from .._conic.program import Iterate, Program, Rows
+from .._conic.scaling import Sizes, equality_size, scale
+from .._loops import on_cpu, select
+from .._mesh import Knots
+from .._model.standard import Model
+from . import conflict, flows, warm
+from .assembly import assemble, barrier, event_cost, event_forces, knot_states
+from .base import Request
+from .inspection import Point, Report, RowReport, bulge_shape, inspect
+from .probes import probe
+from .transcription import transcribe
+
+_MOST_PHASES = 5
+
+
+class Margin(NamedTuple):
+    bulge: PerRow
+    flat: PerRow
+
+
+class Verdict(NamedTuple):
+    """What an inspection says of an iterate."""
+
+    cost: Float[Array, ""]
+    yardstick: Float[Array, ""]  # what errors in the cost are relative to
+    errors: Float[Array, " intervals"]  # the cost that finer intervals might save
+    unresolved: Float[Array, " intervals"]  # the error in the flow, over what is allowed
+    dips: Float[Array, " intervals"]  # how far a bound may be broken, over what is allowed
+    lower_bound: Float[Array, ""]  # on the true optimum, if relaxed
+    impossible: Bool[Array, ""]  # proved, if relaxed
+
+
+class Attempt(NamedTuple):
+    optimum: Optimum
+    verdict: Verdict
+    status: Int[Array, ""]
+    steps: Int[Array, ""]
+    gap: Float[Array, ""]  # of the interior-point method, in units of cost
+    feasible: Bool[Array, ""]
+    unique: Bool[Array, ""]
+    finite: Bool[Array, ""]  # whether the data are
+    state: warm.State
+    evident: conflict.Conflict
+
+
+class _Phase(NamedTuple):
+    index: Int[Array, ""]
+    paused: Iterate
+    sizes: Sizes
+    margins: tuple[Margin, ...]
+    attempt: Attempt
+    done: Bool[Array, ""]
+
+
+def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array | None) -> Attempt:
+    """It gives up early on a mesh whose error is clearly above `goal`, relative to the cost."""
+    knots, tolerance = request.knots, model.tolerance
+    live = _mesh.live(knots) if on_cpu() else None
+    intervals = flows.between(model, knots, live)
+    misfits, stages = probe(model, intervals, live), transcribe(model, intervals, live, relaxed, ends=False)
+    weights = barrier(knots, request.smoothing)
+    program = dataclasses.replace(
+        assemble(model, knots, stages), coupled=~jnp.asarray(relaxed), barrier=weights, live=live
+    )
+    found = start.survey(program)
+    evident = conflict.evident(model, found.sizes)
+    finite = jnp.isfinite(program.dynamics.sum() + program.cost.sum() + sum(r.limit.sum() + r.matrix.sum() for r in program.rows))
+    shape, pinned = bulge_shape(intervals)[:, None, None], _pinned(program)
+
+    refinable = False if goal is None else goal < jnp.inf
+
+    def lowered(sizes: Sizes, margins: tuple[Margin, ...]) -> tuple[PerRow, ...]:
+        return tuple(
+            bulge[..., None] * shape + (flat - _leeway(rows, size, pinned, tolerance))[..., None]
+            for rows, size, (bulge, flat) in zip(program.rows, sizes.rows, margins, strict=True)
+        )
+
+    def phase(last: _Phase) -> _Phase:
+        first, total = last.index == 0, lowered(last.sizes, last.margins)
+        scaled = scale(program, last.sizes, total)
+        final_gap = jnp.minimum(TUNE["gap"], request.rtol / 100)
+        stop = loop.Stop(
+            gap=jnp.where(relaxed, request.rtol / 10, jnp.where(first, TUNE["pause"], final_gap)),
+            infeasibility=jnp.where(relaxed, 1e-6, jnp.where(first, TUNE["pause"], tolerance / 10)),
+            ceiling=jnp.where(relaxed, 1e7, jnp.where(refinable, 1e2, 1e4)),
+            steps=jnp.where(evident.found | ~finite, 0, request.max_steps - last.attempt.steps),
+        )
+        run = loop.minimise(scaled, last.paused, stop)
+        iterate, duals = run.iterate, tuple(map(unpack, run.iterate.duals, total))
+        x = knot_states(model, stages, iterate.w)
+        later = jnp.pad(iterate.costate[1:, : model.plant.n], ((0, 1), (0, 0)))
+        costate = later + event_forces(model, knots, x, iterate.prices)[1:]
+        errors = [run.totals.infeasibility * size[..., None] for size in last.sizes.rows]
+        point = Point(iterate.w, costate, duals, tuple(map(jnp.subtract, total, errors)))
+        judged = jnp.asarray(relaxed) | (request.most is not None)
+        report = inspect(model, intervals, misfits, point, live, relaxed, judged)
+
+        sizes = _sizes(scaled, run, report, found.sizes)
+        dips = [_dips(*row) / tolerance for row in zip(program.rows, report.rows, sizes.rows, strict=True)]
+        verdict = _verdict(model, scaled, run, report, duals, total, dips, event_cost(model, knots, x))
+        verdict = verdict._replace(unresolved=jnp.maximum(verdict.unresolved, 30.0 * misfits.hidden))
+        margins = tuple(map(lambda *row: _raised(*row, first, tolerance), program.rows, last.margins, report.rows, dips, sizes.rows))
+
+        # A run that stalls close to its goal has still found a good answer.
+        gap = run.totals.gap + run.totals.imbalance / 100
+        nearly = (run.status == Status.STALLED) & (run.totals.infeasibility <= tolerance / 2)
+        nearly &= (gap <= request.rtol / 10 * verdict.yardstick) | (weights is not None) & (run.stride < 0.1)
+        converged = (run.status == Status.CONVERGED) | nearly
+        safe, resolved = verdict.dips.max() <= 1, verdict.unresolved.max() <= 1
+        exact = run.totals.infeasibility <= tolerance / 2
+        coarse = verdict.unresolved.max() > jnp.where(first, 30, 1)
+        if goal is not None:
+            coarse |= verdict.errors.sum() > goal * verdict.yardstick + 3 * gap
+        done = ~converged | relaxed | ~first & safe | coarse & (~first | refinable)
+        result = Attempt(
+            Optimum(iterate, verdict.cost, last.sizes, total),
+            verdict,
+            jnp.where(converged, int(Status.CONVERGED), run.status),
+            last.attempt.steps + run.steps,
+            gap,
+            converged & safe & resolved & exact & ~first,
+            start.is_unique(scaled, found, iterate),
+            finite,
+            select(first, warm.remember(knots, scaled, run), last.attempt.state),
+            evident,
+        )
+        return _Phase(last.index + 1, select(first, iterate, last.paused), sizes, margins, result, done)
+
+    margins = tuple(Margin(*[jnp.zeros(rows.active.shape)] * 2) for rows in program.rows)
+    cold = scale(program, found.sizes, lowered(found.sizes, margins))
+    iterate = warm.resume(request.warm_start, knots, cold, found)
+    blank = _blank(model, program, iterate, found.sizes, knots)
+    first = _Phase(jnp.array(0), iterate, found.sizes, margins, blank, jnp.array(False))
+    return lax.while_loop(lambda p: ~p.done & (p.index < _MOST_PHASES), phase, first).attempt
+
+
+def _blank(model: Model, program: Program, iterate: Iterate, sizes: Sizes, knots: Knots) -> Attempt:
+    zero, no, count = jnp.zeros(()), jnp.array(False), jnp.array(0)
+    rows, each = tuple(jnp.zeros_like(rows.limit) for rows in program.rows), jnp.zeros(len(knots) - 1)
+    verdict = Verdict(zero, zero, each, each, each, zero, no)
+    state = warm.State(knots, rows, zero)
+    return Attempt(Optimum(iterate, zero, sizes, rows), verdict, count, count, zero, no, no, no, state, conflict.none(model))
+
+
+def _pinned(program: Program) -> Bool[Array, " stages"]:
+    """The stages next to the start or to a waypoint, where a row may have no choice."""
+    stage = jnp.arange(program.shape[0])
+    if program.equalities is None:
+        return stage == 0
+    distance = stage[:, None] - program.equalities.stage
+    return (stage == 0) | jnp.any((distance == 0) | (distance == 1), axis=1)
+
+
+def _leeway(rows: Rows, size: Array, pinned: Array, tolerance: float) -> PerRow:
+    """The part of the tolerance that is spent so that a row with no room still has an interior."""
+    cramped = pinned[:, None, None]
+    if rows.limit.shape[1] == 2:
+        narrow = (rows.limit[:, 1] - rows.limit[:, 0]).min(-1) <= tolerance * size.min(0)
+        cramped = cramped | (narrow & rows.active.all(1))[:, None]
+    return tolerance * size * jnp.where(cramped, 0.3, 0.01)
+
+
+def _sizes(scaled: Scaled, run: Run, report: Report, first: Sizes) -> Sizes:
+    rows = tuple(jnp.maximum(row.size.max(0), 1e-6 * size) for row, size in zip(report.rows, first.rows, strict=True))
+    equalities = jnp.maximum(equality_size(scaled.program, run.iterate.w), 1e-6 * first.equalities)
+    return Sizes(jnp.maximum(run.totals.magnitude, 1e-3 * first.cost), rows, equalities)
+
+
+def _dips(rows: Rows, report: RowReport, size: Array) -> PerRow:
+    """How far each hard row may be broken, relative to its size."""
+    return jnp.where(rows.active & (rows.penalty is None), report.dip / size, 0)
+
+
+def _raised(rows: Rows, margin: Margin, report: RowReport, dips: PerRow, size: Array, first: Array, tolerance: float) -> Margin:
+    if rows.penalty is not None:
+        return margin
+    need = jnp.maximum(report.need - 0.1 * tolerance * size, 0)
+    bulge = jnp.where(first, 1.5 * need, jnp.maximum(margin.bulge + 1.5 * report.further * (dips > 0.5), 1.25 * need))
+    doubt = 1.5 * jnp.maximum(report.doubt - 0.1 * tolerance * size, 0)
+    return Margin(bulge, jnp.maximum(margin.flat, doubt))
+
+
+def _verdict(
+    model: Model,
+    scaled: Scaled,
+    run: Run,
+    report: Report,
+    duals: tuple[PerRow, ...],
+    margins: tuple[PerRow, ...],
+    dips: list[PerRow],
+    events: Array,
+) -> Verdict:
+    program, totals, gradient = scaled.program, run.totals, report.stationarity
+    yardstick, zero = loop.yardstick(scaled, totals), jnp.zeros_like(report.cost)
+    looseness, waste, paid, worst = zero, zero, zero, zero
+    groups = zip(program.rows, report.rows, duals, margins, dips, scaled.shortfalls(run.iterate), strict=True)
+    for rows, row, dual, margin, dip, shortfall in groups:
+        mass = dual.sum(-1)
+        looseness += jnp.sum(mass * row.clearance, (1, 2))
+        waste += jnp.sum(dual * jnp.maximum(margin, 0), (1, 2, 3))
+        worst = jnp.maximum(worst, dip.max((1, 2)))
+        if rows.penalty is not None and shortfall is not None:
+            price = rows.active * rows.penalty[:, None]
+            full, bill = price * dual.shape[-1], price * unpack(shortfall, dual).sum(-1)
+            looseness += jnp.sum((full - mass) * row.violation, (1, 2))
+            waste += jnp.sum(abs(bill - full * row.violation) + mass * row.need, (1, 2))
+            paid += bill.sum((1, 2))
+    # On a boundary arc the duals are not unique, and their gradient overstates what can be saved.
+    errors = jnp.minimum(gradient.likely, looseness + report.last_mode + gradient.unopposed)
+
+    size = report.state_size.max(0)
+    allowed = 3 * model.tolerance * size + 1e-300
+    unresolved = jnp.maximum((report.state_error / allowed).max(1), report.cost_error / (10 * model.tolerance * yardstick))
+
+    # Any feasible cost c has 2 √c (√magnitude + √saving) ≥ the duals' work, by Cauchy and Schwarz.
+    work, typical = totals.lagrangian - totals.cost - 2 * totals.magnitude, scaled.cost + totals.magnitude
+
+    def proves(work: Array, saving: Array) -> Array:
+        return work > 2 * (jnp.sqrt(typical) + jnp.sqrt(saving.sum())) * jnp.sqrt(1e10 * typical)
+
+    impossible = proves(work, gradient.saving) | proves(work - gradient.boxed.sum(), gradient.unboxed)
+    impossible &= (1e4 * totals.imbalance <= work) & (unresolved.max() <= 1e2)
+    return Verdict(
+        report.cost.sum() + events + paid.sum(),
+        yardstick,
+        errors + waste,
+        unresolved,
+        worst,
+        totals.lagrangian - gradient.saving.sum() - totals.imbalance,
+        impossible,
+    )

@@ -1,0 +1,120 @@
+"""Polynomials on [0, 1], held as their values at the Gauss nodes and the two ends.
+
+Each table is built anew on use: JAX would keep the first precision in which it met a shared one.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from numpy.polynomial import chebyshev, legendre
+
+GAUSS = 12
+NODES = GAUSS + 2
+MODES = 3
+"""The Legendre polynomials that make up an input on one interval."""
+COEFFICIENTS = 6
+"""Those of the polynomial that stands for a slack."""
+_CONTACT_NODES = [0, 3, 5, 8, 10, 13]
+
+
+def _table(build: Callable[[], np.ndarray]) -> Callable[[], Array]:
+    cached = functools.cache(build)
+    return functools.wraps(build)(lambda: jnp.asarray(np.array(cached())))
+
+
+def _nodes() -> np.ndarray:
+    return np.r_[0, (legendre.leggauss(GAUSS)[0] + 1) / 2, 1]
+
+
+def _to_chebyshev() -> np.ndarray:
+    return np.linalg.inv(chebyshev.chebvander(2 * _nodes() - 1, NODES - 1))
+
+
+def _from_gauss() -> np.ndarray:
+    return np.linalg.inv(legendre.legvander(2 * _nodes()[1:-1] - 1, GAUSS - 1))
+
+
+nodes = _table(_nodes)
+to_chebyshev = _table(_to_chebyshev)
+
+
+@_table
+def weights() -> np.ndarray:
+    return np.r_[0, legendre.leggauss(GAUSS)[1] / 2, 0]
+
+
+@_table
+def extension() -> np.ndarray:
+    """From values at the Gauss nodes to values at all nodes."""
+    return legendre.legval(2 * _nodes() - 1, _from_gauss()).T
+
+
+@_table
+def integration() -> np.ndarray:
+    """From values at the Gauss nodes to the integral from 0 to each node."""
+    table = legendre.legval(2 * _nodes() - 1, legendre.legint(_from_gauss(), lbnd=-1, scl=0.5)).T
+    return table * (_nodes() > 0)[:, None]
+
+
+@_table
+def second_derivative() -> np.ndarray:
+    return chebyshev.chebval(2 * _nodes() - 1, chebyshev.chebder(_to_chebyshev(), 2, scl=2)).T
+
+
+def _contacts() -> np.ndarray:
+    even = _nodes()[_CONTACT_NODES]
+    return np.stack([even, 0.06 + 0.94 * even])
+
+
+contacts = _table(_contacts)
+"""Where a slack is interpolated: from end to end, or clear of a boundary layer at the start."""
+
+
+def _to_bernstein() -> np.ndarray:
+    return np.linalg.inv(np.stack(_bernstein(_contacts(), COEFFICIENTS - 1), axis=-1))
+
+
+to_bernstein = _table(_to_bernstein)
+"""From values at either set of contacts to Bernstein coefficients."""
+
+
+@_table
+def nodes_to_bernstein() -> np.ndarray:
+    return _to_bernstein()[0] @ np.eye(NODES)[_CONTACT_NODES]
+
+
+def bernstein(s: Float[Array, "..."], degree: int) -> Float[Array, "... degree+1"]:
+    return jnp.stack(_bernstein(s, degree), axis=-1)
+
+
+def _bernstein(s: Array | np.ndarray, degree: int) -> list:
+    return [math.comb(degree, j) * s**j * (1 - s) ** (degree - j) for j in range(degree + 1)]
+
+
+def modes(s: Float[Array, "..."], count: int = MODES) -> Float[Array, "... count"]:
+    """Legendre polynomials of unit mean square."""
+    x = 2 * s - 1
+    terms = [jnp.ones_like(x), x]
+    for j in range(1, count - 1):
+        terms.append(((2 * j + 1) * x * terms[j] - j * terms[j - 1]) / (j + 1))
+    return jnp.stack([math.sqrt(2 * j + 1) * term for j, term in enumerate(terms)], axis=-1)
+
+
+def series(coefficient: Callable[[int], Array], s: Array) -> Array:
+    """Σ coefficient(j) T_j(2 s − 1), by Clenshaw's recurrence."""
+    x, last, before = 2 * s - 1, 0.0, 0.0
+    for j in range(NODES - 1, 0, -1):
+        last, before = coefficient(j) + 2 * x * last - before, last
+    return coefficient(0) + x * last - before
+
+
+def interpolation(s: Float[Array, "..."]) -> Float[Array, "... nodes"]:
+    """The weights of the nodal values in the value at `s`."""
+    gaps = s[..., None] - nodes()
+    on_node = gaps == 0
+    terms = to_chebyshev()[-1] / jnp.where(on_node, 1, gaps)
+    return jnp.where(on_node.any(-1, keepdims=True), on_node, terms / terms.sum(-1, keepdims=True))

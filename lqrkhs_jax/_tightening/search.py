@@ -1,0 +1,119 @@
+"""Finds a mesh on which the `Cones` tightening is feasible and accurate, or a proof that none is."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from .. import _mesh
+from .._conic.lanes import unpack
+from .._conic.loop import TUNE, Status
+from .._loops import CHUNK, select
+from .._mesh import Knots
+from .._model.standard import Model
+from .._results import RESULTS, first_of
+from . import conflict, flows
+from .attempt import Attempt, attempt
+from .base import Outcome, Request
+
+_SAFETY = 4
+"""The error is an estimate, so it must be this many times smaller than `rtol`."""
+_MOST_ROUNDS = 40
+
+
+class _Round(NamedTuple):
+    index: Int[Array, ""]
+    knots: Knots  # of this round
+    relaxed: Bool[Array, ""]  # whether this round looks for a proof of infeasibility
+    finer: Knots  # for the round after a relaxed one
+    failures: Int[Array, ""]
+    outcome: Outcome
+    done: Bool[Array, ""]
+
+
+def search(model: Model, request: Request) -> Outcome:
+    most = request.most
+    knots = request.knots if most is None else _first_mesh(model, request.knots, most)
+    goal = request.rtol / _SAFETY
+
+    def one_round(last: _Round) -> _Round:
+        knots, relaxed = last.knots, last.relaxed
+        room = False if most is None else (_mesh.count(knots) < most) & (last.index < _MOST_ROUNDS)
+        # Smoothing moves the optimum, which leaves no error in the cost to steer by.
+        wanted = goal if request.smoothing is None else jnp.array(1e300)
+        early = None if most is None else jnp.where(room, wanted, jnp.inf)
+        tried = attempt(model, request._replace(knots=knots), relaxed, early)
+        verdict = tried.verdict
+        error = (tried.gap + verdict.errors.sum()) / verdict.yardstick
+        accurate = (most is None) | (error <= wanted) | (request.smoothing is not None)
+        proved = tried.evident.found | relaxed & verdict.impossible
+        result = first_of(
+            (proved, RESULTS.infeasible),
+            (~tried.finite, RESULTS.invalid_input),
+            (relaxed, last.outcome.result),
+            (tried.feasible & ~tried.unique, RESULTS.not_unique),
+            (tried.feasible & accurate, RESULTS.successful),
+            (tried.feasible, RESULTS.inaccurate),
+            (tried.status == Status.EXHAUSTED, RESULTS.max_steps_reached),
+            (tried.status == Status.STALLED, RESULTS.stalled),
+            otherwise=RESULTS.mesh_too_coarse,
+        )
+        optimum = tried.optimum
+        duals = tuple(map(unpack, optimum.iterate.duals, optimum.margins))
+        ray = conflict.of_ray(model, knots, duals, optimum.iterate.prices, optimum.sizes)
+        culprits = select(tried.evident.found, tried.evident, ray)
+        outcome = Outcome(knots, optimum, result, last.outcome.steps + tried.steps, error, tried.state, culprits)
+
+        broke_down = ~relaxed & ((tried.status == Status.DIVERGED) | (tried.status == Status.STALLED))
+        settled = proved | ~tried.finite | tried.feasible & (accurate | ~tried.unique)
+        settled |= ~relaxed & (tried.status == Status.EXHAUSTED)
+        seek_proof = broke_down & (~jnp.asarray(room) | (last.failures > 0))
+        finer = knots
+        if most is not None:
+            refined = lambda: _refined(model, knots, tried, wanted, most)  # noqa: E731
+            finer = lax.cond(settled | relaxed, lambda: last.finer, refined)
+        done = settled | ~seek_proof & (_mesh.count(finer) <= _mesh.count(knots)) | ~seek_proof & ~jnp.asarray(room)
+        following = jnp.where(seek_proof, knots, finer)
+        return _Round(last.index + 1, following, seek_proof, finer, last.failures + broke_down, outcome, done)
+
+    zero, no = jnp.array(0), jnp.array(False)
+    seed = Outcome(knots, None, RESULTS.invalid_input, zero, None, None, None)  # pyright: ignore[reportArgumentType]
+    first = _Round(zero, knots, no, knots, zero, seed, ~request.valid)
+    # The loop's first state needs arrays shaped like a round's, so the round is traced just once.
+    traced = jax.jit(lambda state: one_round(state), inline=True)
+    shapes = traced.eval_shape(first).outcome
+    blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+    blank = blank._replace(knots=knots, result=RESULTS.invalid_input)
+
+    def body(state: _Round) -> _Round:
+        kept = seed._replace(knots=state.knots, result=state.outcome.result, steps=state.outcome.steps)
+        return traced(state._replace(outcome=kept))
+
+    return lax.while_loop(lambda state: ~state.done, body, first._replace(outcome=blank)).outcome
+
+
+def _first_mesh(model: Model, skeleton: Knots, most: Array) -> Knots:
+    """Even, and fine enough to follow the plant, unless that is so fast that it must be stiff."""
+    horizon = model.t1 - model.t0
+    speed = flows.rate(model.plant.A, model.t0 + horizon * jnp.linspace(0.01, 0.99, 16))
+    needed = CHUNK * jnp.ceil(1.1 * speed * horizon / flows.SLOW / CHUNK)
+    count = jnp.where(needed <= most / 2, jnp.maximum(needed, TUNE["first"]), TUNE["first"])
+    return _mesh.spread(model, skeleton, jnp.minimum(jnp.maximum(count, _mesh.count(skeleton)), most))
+
+
+def _refined(model: Model, knots: Knots, tried: Attempt, goal: Array, most: Array) -> Knots:
+    verdict, count, widths = tried.verdict, _mesh.count(knots), jnp.diff(knots)
+    converged = tried.status == Status.CONVERGED
+    # In units of the goal. The errors of a failed run show only where the trouble lies.
+    errors = jnp.where(jnp.isfinite(verdict.errors), verdict.errors, 0)
+    evenly = widths / widths.sum()
+    shares = errors / (errors.sum() + 1e-300) + 1e-2 * evenly
+    errors = jnp.where(converged, errors / (goal * verdict.yardstick) + 1e-9 * evenly, 100 * shares)
+    flaws = jnp.maximum(verdict.unresolved, jnp.where(converged & (tried.gap < goal * verdict.yardstick), verdict.dips, 0))
+    flaws = jnp.where(jnp.isnan(flaws), 2, flaws)
+    errors += jnp.where(flaws > 1, 2 * jnp.minimum(flaws, 1e9) ** 0.3, 0)
+    splittable: Float[Array, " intervals"] = widths > 64 * _mesh.resolution(model)
+    limit = jnp.minimum(most, CHUNK * jnp.ceil(TUNE["growth"] * count / CHUNK))
+    return _mesh.refine(model, knots, errors * splittable + 1e-300, jnp.array(TUNE["aim"]), limit)
