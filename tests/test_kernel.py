@@ -88,9 +88,9 @@ def test_diagonal_inverts_the_riccati_solution():
 def test_random_gram_matrices_products_and_solves():
     for seed in range(6):
         rng = np.random.default_rng(seed)
-        A, B, root = rng.normal(size=(3, 2, 2))
+        (A, root), B = rng.normal(size=(2, 2, 2)), rng.normal(size=(2, 1))
         t_ref, p = [0.0, 0.9, 2.0, *rng.uniform(0, 2, 3)][seed], rng.normal(size=(len(TS), 2))
-        kernel = lq.Kernel(lq.System(A, B, root @ root.T), 0.0, 2.0, t_ref, J_REF)
+        kernel = lq.Kernel(lq.System(A, B, root @ root.T, R), 0.0, 2.0, t_ref, J_REF)
         gram = flat(kernel.gram(TS))
         assert_allclose(gram, gram.T, atol=1e-12)
         assert np.linalg.eigvalsh(gram)[0] > -1e-12
@@ -112,9 +112,9 @@ def test_stiff_plant():
 
 def test_unstable_plant_over_200_time_constants():
     A = np.array([[1.0, 1.0], [0.0, 0.5]])
-    gram = lq.Kernel(lq.System(A, B, Q, R), 0.0, 200.0, 200.0, J_REF).gram(100 * TS[[4, 2]])
-    assert_allclose(np.linalg.inv(gram[0, 0]), solve_continuous_are(A, B, Q, R), rtol=1e-9)
-    assert abs(gram[0, 1]).max() < 1e-40
+    gram = lq.Kernel(lq.System(A, B, Q, R), 0.0, 200.0, 200.0, J_REF).gram(100 * TS)
+    assert_allclose(np.linalg.inv(gram[4, 4]), solve_continuous_are(A, B, Q, R), rtol=1e-9)
+    assert abs(gram[4, 2]).max() < 1e-40
 
 
 def test_gamma_finds_an_interior_peak():
@@ -150,4 +150,19 @@ def test_misuse_names_the_argument():
     with pytest.raises(ValueError, match="`ts` must lie in the horizon"):
         lq.Kernel(system).gram(TS)
     with pytest.raises(ValueError, match="`J_ref` must be positive definite"):
-        lq.Kernel(lq.System(A, B, Q), 0.0, 2.0, 1.0, -J_REF).gram(TS)
+        lq.Kernel(lq.System(A, B, Q, R), 0.0, 2.0, 1.0, -J_REF).gram(TS)
+
+
+def test_gradient_through_both_branches():
+    # Brownian motion runs both ways from t_ref, where its variance is 1 / J_ref.
+    def total(point):
+        return lq.Kernel(lq.System(0.0, point[0]), 0.0, 2.0, point[1], 2.0).gram(ts).sum()
+
+    ts = np.array([0.25, 1.5, 2.0])
+    slopes = jax.jit(jax.grad(total))(np.array([3.0, 1.0]))
+    assert_allclose(slopes, [2 * 3 * (0.75 + 3 * 0.5 + 1), 9 * (1 - 4)], rtol=1e-12)
+
+
+def test_constants_under_jit():
+    value = jax.jit(lambda: lq.Kernel(lq.System(0.0, 1.0), J_ref=1.0).gram_product([0.5], [2.0]))()
+    assert_allclose(value, [[3.0]])

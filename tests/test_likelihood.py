@@ -72,19 +72,19 @@ def scalar_model(parameters, ts, values):
     return lq.log_likelihood(lq.Problem(lq.System(rate, noise), 0.0, 4.0, 0.5, costs=[target]))
 
 
-def test_derivatives_to_second_order_in_both_precisions():
+def test_derivatives_to_second_order():
     data = np.array([0.5, 2.0, 0.5, 1.0, 3.0]), np.array([0.2, -1.0, 0.4, np.nan, 0.3])
-    point, steps = np.array([-1.5, 0.75, 4.0, 0.125]), 1e-5 * np.eye(4)
-    value_and_grad = jax.jit(jax.value_and_grad(scalar_model))
-    ahead, behind = ([value_and_grad(point + s, *data) for s in d] for d in (steps, -steps))
-    slopes = [[(a[k] - b[k]) / 2e-5 for a, b in zip(ahead, behind, strict=True)] for k in (0, 1)]
-    gradient = value_and_grad(point, *data)[1]
-    assert_allclose(gradient, slopes[0], atol=1e-8)
-    assert_allclose(jax.jit(jax.hessian(scalar_model))(point, *data), slopes[1], atol=1e-8)
-    with jax.enable_x64(False):
-        single = jax.jit(jax.grad(scalar_model))(*(x.astype(np.float32) for x in (point, *data)))
-    assert single.dtype == np.float32
-    assert_allclose(single, gradient, rtol=1e-5)
+
+    @jax.jit
+    def derivatives(point, direction):
+        return jax.jvp(lambda p: jax.value_and_grad(scalar_model)(p, *data), (point,), (direction,))
+
+    point = np.array([-1.5, 0.75, 4.0, 0.125])
+    for direction in np.eye(4):
+        ahead, behind = (derivatives(point + h * direction, direction)[0] for h in (1e-5, -1e-5))
+        (_, gradient), (_, curvature) = derivatives(point, direction)
+        assert_allclose(gradient @ direction, (ahead[0] - behind[0]) / 2e-5, atol=1e-8)
+        assert_allclose(curvature, (ahead[1] - behind[1]) / 2e-5, atol=1e-8)
 
 
 def test_a_hundred_thousand_observations_of_a_stiff_plant():

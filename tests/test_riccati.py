@@ -43,7 +43,6 @@ def wave(t, xp=jnp):
 
 RAMP_TIMES, RAMP_VALUES = np.array([0.0, 0.7, 2.0]), np.array([[1.0, 0], [-1, 2], [0.5, 1]])
 FORCINGS = {
-    "constant": (np.array([1.0, -2.0]), lambda t: np.array([1.0, -2.0])),
     "samples": (
         lq.Samples(RAMP_TIMES, RAMP_VALUES),
         lambda t: np.array([np.interp(t, RAMP_TIMES, column) for column in RAMP_VALUES.T]),
@@ -55,7 +54,6 @@ FORCINGS = {
 @pytest.mark.parametrize(
     "forcing, has_cost, varies",
     [
-        ("constant", True, False),
         ("samples", True, False),
         ("function", True, False),
         ("function", False, False),

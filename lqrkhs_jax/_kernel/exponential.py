@@ -5,6 +5,7 @@ exp(−A t). Doubling the triple instead of squaring that exponential cannot ove
 """
 
 import math
+from collections.abc import Callable
 
 import equinox.internal as eqxi
 import jax
@@ -32,53 +33,55 @@ def exponential_triples(
     reference: Float[Array, "#N n k"] | None,
 ) -> Triple:
     """The forcings are coefficients of 1, s, s², ..., as s runs from −1 to 1 over each interval."""
-    count, length = len(widths), max(_CHUNK_ENTRIES // A.size, 64)
-    if count <= 2 * length or not on_cpu():
-        return _triples(A, S, Q, widths, drift, reference)
+    n, generator = len(A), hamiltonian(A, S, Q)
+    rate, longest = fastest_rate(generator), abs(lax.stop_gradient(widths)).max()
+    unit = 1 / jnp.maximum(rate, 1 / jnp.where(longest > 0, longest, 1))
+    # A chain of integrators has rate zero, and its last entry starts at the power 2n − 1.
+    degree = 13 + min(2 * n, 32)
+    powers = _powers(generator * unit, degree, 2 * n if Q is not None else n)
 
-    # Chunks stay in the cache, and so do the intermediate values that a gradient recomputes.
+    def short(steps: Array, shares: Array, drift: Array | None, reference: Array | None) -> Triple:
+        scales, step = _monomials(steps / unit, degree), steps[:, None, None]
+        if drift is None:
+            return triple_of(_series(powers, scales, 0), n, Q is not None)
+        k = drift.shape[-1]
+        tick = _clock_rate(k) * shares[:, None, None]
+        if Q is not None:
+            scaled = with_clock(A * step, S * step, Q * step, drift * step, reference, tick)
+            return triple_of(_exponential(hamiltonian(*scaled), degree + 2 * k), n, True)
+        # Without Q the response is linear in the drift, so every interval shares the same powers.
+        response = jnp.zeros(())
+        for order in range(1, k + 1):
+            response += matmul(_series(powers[..., :n], scales, order), drift)
+            drift = matmul(drift, tick)
+        return triple_of(_series(powers, scales, 0), n, False)._replace(f=response * step)
+
+    def whole(widths: Array, drift: Array | None, reference: Array | None) -> Triple:
+        stretch = jnp.maximum(rate * abs(lax.stop_gradient(widths)) / _SHORT, 1)
+        doublings = jnp.ceil(jnp.log2(stretch)).astype(int)
+        shares = jnp.ldexp(1.0, -doublings)
+        triple = short(widths * shares, shares, drift, reference)
+        if drift is None or drift.shape[-1] == 1:
+            return _double(triple, doublings, None)
+        at_start = (-1.0) ** np.arange(drift.shape[-1])[:, None]
+        return _substitute(_double(triple, doublings, shares), at_start)
+
+    return _in_chunks(whole, max(_CHUNK_ENTRIES // n**2, 64), widths, drift, reference)
+
+
+def _in_chunks(fn: Callable[..., Triple], length: int, *xs: Array | None) -> Triple:
+    """`fn(*xs)`. Chunks stay in a CPU's cache, as do the values that a gradient recomputes."""
+    count = len(jax.tree.leaves(xs)[0])
+    if count <= 2 * length or not on_cpu():
+        return fn(*xs)
+
     def padded(x: Array) -> Array:
         x = jnp.broadcast_to(x, (count, *x.shape[1:]))
         return jnp.pad(x, [(0, -count % length)] + [(0, 0)] * (x.ndim - 1))
 
-    chunks = chunked(jax.tree.map(padded, (widths, drift, reference)), length)
-    triples = lax.map(jax.checkpoint(lambda chunk: _triples(A, S, Q, *chunk)), chunks)
+    chunks = chunked(jax.tree.map(padded, xs), length)
+    triples = lax.map(jax.checkpoint(lambda chunk: fn(*chunk)), chunks)
     return jax.tree.map(lambda part: part[:count], unchunked(triples))
-
-
-def _triples(
-    A: Array, S: Array, Q: Array | None, widths: Array, drift: Array | None, reference: Array | None
-) -> Triple:
-    n, generator = len(A), hamiltonian(A, S, Q)
-    rate, spans = fastest_rate(generator), abs(lax.stop_gradient(widths))
-    doublings = jnp.ceil(jnp.log2(jnp.maximum(rate * spans / _SHORT, 1))).astype(int)
-    shares = jnp.ldexp(1.0, -doublings)
-    steps = widths * shares
-    # A chain of integrators has rate zero, and its last entry starts at the power 2n − 1.
-    degree = 13 + min(2 * n, 32)
-    unit = 1 / jnp.maximum(rate, 1 / jnp.where(spans.max() > 0, spans.max(), 1))
-
-    if drift is None or Q is None:
-        powers, scales = _powers(generator * unit, degree), _monomials(steps / unit, degree)
-        triple = triple_of(_series(powers, scales, 0), n, Q is not None)
-        if drift is None:
-            return _double(triple, doublings, None)
-        response, tick = 0, _clock_rate(drift.shape[-1]) * shares[:, None, None]
-        for order in range(1, drift.shape[-1] + 1):
-            response += matmul(_series(powers[:, :n, :n], scales, order), drift)
-            drift = matmul(drift, tick)
-        triple = triple._replace(f=response * steps[:, None, None])
-    else:
-        k, step = drift.shape[-1], steps[:, None, None]
-        tick = _clock_rate(k) * shares[:, None, None]
-        scaled = with_clock(A * step, S * step, Q * step, drift * step, reference, tick)
-        triple = triple_of(_exponential(hamiltonian(*scaled), degree + 2 * k), n, True)
-
-    k = drift.shape[-1]
-    if k == 1:
-        return _double(triple, doublings, None)
-    triple = _double(triple, doublings, shares)
-    return _substitute(triple, (-1.0) ** np.arange(k)[:, None])
 
 
 def _double(triple: Triple, doublings: Array, shares: Array | None) -> Triple:
@@ -113,11 +116,11 @@ def _clock_shift(k: int, shares: Float[Array, " N"]) -> Float[Array, "N k k"]:
     """The exponential of `_clock_rate` times each share, by the binomial theorem."""
     binomials = np.array([[math.comb(i, j) for j in range(k)] for i in range(k)], float)
     gaps = np.maximum(np.subtract.outer(np.arange(k), np.arange(k)), 0)
-    return binomials * (2 * shares[:, None, None]) ** gaps
+    return (2 * shares[:, None, None]) ** gaps * binomials
 
 
-def _powers(matrix: Float[Array, "d d"], degree: int) -> Float[Array, "terms d d"]:
-    identity = jnp.eye(len(matrix))
+def _powers(matrix: Float[Array, "d d"], degree: int, rows: int) -> Float[Array, "terms rows d"]:
+    identity = jnp.eye(rows, len(matrix))
     return lax.scan(lambda power, _: (power @ matrix, power), identity, length=degree + 1)[1]
 
 
@@ -129,7 +132,7 @@ def _monomials(x: Float[Array, " N"], degree: int) -> Float[Array, "N terms"]:
     return result
 
 
-def _series(powers: Array, scales: Array, order: int) -> Float[Array, "N d d"]:
+def _series(powers: Array, scales: Array, order: int) -> Float[Array, "N rows d"]:
     """Σ (scale × matrix)ʲ / (j + order)!, in one product for all the intervals."""
     factorials = np.array([float(math.factorial(j + order)) for j in range(len(powers))])
     return jnp.tensordot(scales, powers / factorials[:, None, None], 1)

@@ -67,7 +67,7 @@ def flows_across(plant: Plant, knots: Float[Array, " knots"], breaks: Float[Arra
 
     def extend(total: Triple, item: tuple[Triple, Array]) -> tuple[Triple, Triple]:
         piece, follows_knot = item
-        total = compose(choose(follows_knot, empty, total), piece)
+        total = compose(choose(follows_knot, empty_like(total), total), piece)
         return total, total
 
     totals = scan(extend, empty, (pieces, order[:-1] < len(knots) - 1))[1]

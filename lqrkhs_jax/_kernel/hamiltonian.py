@@ -55,8 +55,11 @@ def with_clock(
     return _blocks(A, drift, wide, clock), _blocks(S, tall, wide, corner), Q
 
 
-def triple_of(propagator: Float[Array, "... 2d 2d"], n: int, has_cost: bool) -> Triple:
-    """The triple of a short step. Any states after the first `n` are those of `with_clock`."""
+def triple_of(propagator: Float[Array, "... rows 2d"], n: int, has_cost: bool) -> Triple:
+    """The triple of a short step. Any states after the first `n` are those of `with_clock`.
+
+    Without a cost on the state, the first `n` rows are enough.
+    """
     d = propagator.shape[-1] // 2
     head, coupling = propagator[..., :n, :d], propagator[..., :n, d : d + n]
     if not has_cost:

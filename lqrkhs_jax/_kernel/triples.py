@@ -11,7 +11,7 @@ With the costate λ, for which u = R⁻¹ Bᵀ λ, the best path between the two
 W may be singular: nothing here inverts it. Every function broadcasts over leading axes.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -54,13 +54,13 @@ def compose(first: Triple, second: Triple) -> Triple:
         damping = _damping(W, second.H)
         F, W = matmul(damping, F), matmul(damping, W)
         H = first.H + symmetric(matmul(transpose(first.F), matmul(second.H, F)))
-        if f is not None and second.g is not None and first.c is not None:
+        if f is not None and second.g is not None:
             pull = second.g - matmul(second.H, f)
             shift = matmul(W, pull)
-            g = matmul(transpose(F), pull) + first.g
+            g = matmul(transpose(F), pull) + cast(Array, first.g)
             saved = matmul(transpose(f), pull + second.g) + matmul(transpose(pull), shift)
-            c, f = first.c + second.c - symmetric(saved), f + shift
-    f = None if f is None else matmul(second.F, f) + second.f
+            c, f = cast(Array, first.c) + cast(Array, second.c) - symmetric(saved), f + shift
+    f = None if f is None or second.f is None else matmul(second.F, f) + second.f
     W = second.W + symmetric(matmul(second.F, matmul(W, transpose(second.F))))
     return Triple(matmul(second.F, F), W, H, f, g, c)
 
