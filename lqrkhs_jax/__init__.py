@@ -1,5 +1,8 @@
 """Continuous-time linear-quadratic control, with constraints that hold at every instant."""
 
+from ._kernel.kernel import Kernel as Kernel
+from ._kernel.likelihood import log_likelihood as log_likelihood
+from ._kernel.riccati import riccati as riccati
 from ._model.constraints import Bound as Bound
 from ._model.constraints import Waypoint as Waypoint
 from ._model.costs import JointLoss as JointLoss
@@ -10,9 +13,6 @@ from ._model.signals import Samples as Samples
 from ._model.system import System as System
 from ._results import RESULTS as RESULTS
 from ._results import SolveError as SolveError
-from ._kernel.kernel import Kernel as Kernel
-from ._kernel.likelihood import log_likelihood as log_likelihood
-from ._kernel.riccati import riccati as riccati
 from ._solution import Solution as Solution
 from ._solve import solve as solve
 from ._tightening.cones import Cones as Cones

@@ -26,7 +26,7 @@ CHUNK = 8
 
 # XLA hands other operations, and larger reductions, to libraries that one function cannot call.
 _INLINE = frozenset(
-    "abs add and broadcast_in_dim clamp concatenate cond convert_element_type copy div "
+    "abs add add_any and broadcast_in_dim clamp concatenate cond convert_element_type copy div "
     "dynamic_slice dynamic_update_slice eq exp ge gt integer_pow iota is_finite jit le log lt lt_to "
     "max min mul ne neg not or pad reshape rev rsqrt scan select_n sign slice split sqrt square "
     "squeeze stack stop_gradient sub transpose unstack while".split()
@@ -61,7 +61,7 @@ def kernel(fn: Callable[[], PyTree]) -> PyTree:
 
     @jax.custom_batching.custom_vmap
     def fused(*operands: Array) -> list[Array]:
-        results, touched = jax.jit(touching)(*operands)
+        results, touched = jax.jit(touching)(*lax.optimization_barrier(operands))
         touched = set_xla_metadata(touched, xla_cpu_small_call="true", inlineable="false")
         return lax.optimization_barrier((results, touched))[0]
 
@@ -72,7 +72,8 @@ def kernel(fn: Callable[[], PyTree]) -> PyTree:
         return results, [True] * len(results)
 
     differentiable = jax.custom_jvp(fused.__call__)
-    differentiable.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
+    # Under `vmap`, JAX assumes that a rule puts its batch axes where the function does.
+    differentiable.defjvp(lambda xs, dxs: (differentiable(*xs), jax.jvp(plain, xs, dxs)[1]))
     operands = [jnp.asarray(x) for x in constants if x.size]
     run = differentiable if operands and _is_inline(jaxpr) else plain
     return jax.tree.unflatten(jax.tree.structure(shapes), run(*operands))
@@ -169,7 +170,9 @@ def select(condition: Array, if_true: PyTree, if_false: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
-def either(condition: Array, general: Callable[[], PyTree], special: Callable[[], PyTree]) -> PyTree:
+def either(
+    condition: Array, general: Callable[[], PyTree], special: Callable[[], PyTree]
+) -> PyTree:
     """`general()` if `condition` holds for any member of a batch, and otherwise `special()`."""
     # Without the checkpoint, a derivative would fill in the general branch's residuals regardless.
     return lax.cond(unvmap_any(condition), jax.checkpoint(general), special)

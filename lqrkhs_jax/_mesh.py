@@ -86,7 +86,11 @@ def fit(model: Model, given: Knots) -> tuple[Knots, Bool[Array, ""]]:
         knots, taken, waiting = state
         time = named[jnp.argmax(waiting)]
         slot = jnp.argmin(jnp.where(taken, jnp.inf, jnp.where(spare, -1, abs(knots - time))))
-        return knots.at[slot].set(time), taken.at[slot].set(True), waiting & (abs(named - time) > close)
+        return (
+            knots.at[slot].set(time),
+            taken.at[slot].set(True),
+            waiting & (abs(named - time) > close),
+        )
 
     state = knots.at[chosen].set(named, mode="drop"), taken, inside & ~matched
     knots, _, waiting = lax.while_loop(lambda s: s[2].any() & ~s[1].all(), place, state)

@@ -106,7 +106,9 @@ def _restrict(
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: Any) -> tuple[Any, Any]:
     count = len(primals)
     inputs = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-    outputs = [j for j, out in enumerate(jaxpr.out_avals) if jnp.issubdtype(out.dtype, jnp.floating)]
+    outputs = [
+        j for j, out in enumerate(jaxpr.out_avals) if jnp.issubdtype(out.dtype, jnp.floating)
+    ]
 
     def push(*args: Array) -> list[Array]:
         fn = _restrict(jaxpr, args[:count], inputs, outputs)

@@ -68,7 +68,9 @@ class Solution(eqx.Module):
     def message(self) -> str:
         """Why a single solve failed, and what to change. It cannot be read under a transformation."""
         if is_traced(self.result) or np.ndim(self.cost):
-            raise ValueError("`message` needs one concrete solution. Index a batch first: `sol[i]`.")
+            raise ValueError(
+                "`message` needs one concrete solution. Index a batch first: `sol[i]`."
+            )
         if self.faults.found:
             return self.faults.message
         if self.result == RESULTS.infeasible:
@@ -103,7 +105,9 @@ def _evaluate(path: Path, t: Float[Array, "..."], *, control: bool) -> Array:
         model = path.model
         nearest = times + lax.stop_gradient(jnp.clip(times, model.t0, model.t1) - times)
         inside = abs(nearest - times) <= 2 * resolution(model)
-        values = path.tightening.path(model, path.knots, path.w, jnp.where(inside, nearest, model.t0), control=control)
+        values = path.tightening.path(
+            model, path.knots, path.w, jnp.where(inside, nearest, model.t0), control=control
+        )
         values = jnp.where(inside[:, None], jnp.where(path.exists, values, 0), jnp.nan)
         return values.reshape(*t.shape, values.shape[-1])
 

@@ -74,7 +74,9 @@ def solve(
     if intervals is not None and (not isinstance(intervals, int | np.integer) or intervals < 1):
         raise ValueError(f"`intervals` must be a positive Python integer, not {intervals!r}.")
     if intervals is not None and knots is not None:
-        raise ValueError("`intervals` caps the search for a mesh, which `knots` skips. Give only one.")
+        raise ValueError(
+            "`intervals` caps the search for a mesh, which `knots` skips. Give only one."
+        )
     cap = int(intervals or DEFAULT_INTERVALS)
     solution = _solve(model, options, cap=cap)
     if is_traced(solution):
@@ -93,21 +95,33 @@ def solve(
 
 
 def _options(
-    model: Model, tightening: Any, knots: Any, rtol: Any, smoothing: Any, max_steps: Any, warm_start: Any
+    model: Model,
+    tightening: Any,
+    knots: Any,
+    rtol: Any,
+    smoothing: Any,
+    max_steps: Any,
+    warm_start: Any,
 ) -> _Options:
     if not isinstance(tightening, AbstractTightening):
-        raise TypeError("`tightening` must be `Cones()`, `Ball()` or `Pointwise()`, with the brackets.")
+        raise TypeError(
+            "`tightening` must be `Cones()`, `Ball()` or `Pointwise()`, with the brackets."
+        )
     if not isinstance(warm_start, State | None):
         raise TypeError("`warm_start` must be a solution's `state`, or come from `initial_state`.")
     knots = as_numbers("knots", knots)
     if knots is not None and (np.ndim(knots) != 1 or len(knots) < 2):
-        raise ValueError("`knots` must be a vector of at least two times, such as `linspace(0, 1, 33)`.")
+        raise ValueError(
+            "`knots` must be a vector of at least two times, such as `linspace(0, 1, 33)`."
+        )
     for name, value in {"rtol": rtol, "smoothing": smoothing, "max_steps": max_steps}.items():
         if np.ndim(value) != 0:
             raise ValueError(f"`{name}` must be a single number.")
     sharp = not is_traced(smoothing) and smoothing == 0
     smoothing = None if sharp else as_numbers("smoothing", smoothing)
-    return _Options(tightening.checked(model), knots, as_numbers("rtol", rtol), smoothing, max_steps, warm_start)
+    return _Options(
+        tightening.checked(model), knots, as_numbers("rtol", rtol), smoothing, max_steps, warm_start
+    )
 
 
 @functools.partial(jax.jit, static_argnames="cap")
@@ -143,12 +157,18 @@ def _find(model: Model, options: _Options, *, cap: int) -> tuple[Outcome, Faults
 
 
 @precise
-def _finish(model: Model, options: _Options, outcome: Outcome, faults: Faults, *, cap: int) -> Solution:
+def _finish(
+    model: Model, options: _Options, outcome: Outcome, faults: Faults, *, cap: int
+) -> Solution:
     result, count = outcome.result, _knot_count(model, options, cap)
     solved = (result == RESULTS.successful) | (result == RESULTS.inaccurate)
     exists = solved | (result == RESULTS.not_unique)
-    parameters = model, tightening, _ = gated(solved, (model, options.tightening, options.smoothing))
-    iterate, cost = gated(solved, differentiable(_program, parameters, outcome.knots, outcome.optimum))
+    parameters = model, tightening, _ = gated(
+        solved, (model, options.tightening, options.smoothing)
+    )
+    iterate, cost = gated(
+        solved, differentiable(_program, parameters, outcome.knots, outcome.optimum)
+    )
     iterate = jax.tree.map(lambda leaf: jnp.where(exists, leaf, 0), iterate)
     knots = gated(solved, _mesh.moving(model, outcome.knots))
     level = jnp.where(exists, outcome.state.level, 0)
@@ -157,7 +177,11 @@ def _finish(model: Model, options: _Options, outcome: Outcome, faults: Faults, *
         result,
         knots[:count],
         _multipliers(model, iterate, outcome, count),
-        Stats(steps=outcome.steps, intervals=_mesh.count(knots), gap=jnp.where(exists, outcome.gap, jnp.inf)),
+        Stats(
+            steps=outcome.steps,
+            intervals=_mesh.count(knots),
+            gap=jnp.where(exists, outcome.gap, jnp.inf),
+        ),
         dataclasses.replace(outcome.state, level=level),
         Path(model, tightening, knots, iterate.w, exists),
         faults,
@@ -177,10 +201,16 @@ def _knot_count(model: Model, options: _Options, cap: int) -> int:
 
 
 def _multipliers(model: Model, iterate: Iterate, outcome: Outcome, count: int) -> tuple[Array, ...]:
-    found = dict(zip((pin.index for pin in model.pins), pin_prices(model, iterate.prices), strict=True))
-    for group, duals, like in zip(groups(model), iterate.duals, outcome.optimum.margins, strict=False):
+    found = dict(
+        zip((pin.index for pin in model.pins), pin_prices(model, iterate.prices), strict=True)
+    )
+    for group, duals, like in zip(
+        groups(model), iterate.duals, outcome.optimum.margins, strict=False
+    ):
         mass = -jnp.sum(group.signs * unpack(duals, like).sum(-1), axis=1)[: count - 1]
-        found |= {bound.index: part for bound, part in zip(group.bounds, group.split(mass), strict=True)}
+        found |= {
+            bound.index: part for bound, part in zip(group.bounds, group.split(mass), strict=True)
+        }
     return tuple(found[index] for index in range(len(found)))
 
 
@@ -210,7 +240,11 @@ def _trimmed(solution: Solution) -> Solution:
     count = int(solution.stats["intervals"])
 
     def cut(array: Array, length: int) -> Array:
-        return jax.device_put(np.asarray(array)[:length], array.sharding if array.committed else None)
+        return jax.device_put(
+            np.asarray(array)[:length], array.sharding if array.committed else None
+        )
 
     multipliers = tuple(cut(m, count) if m.ndim == 2 else m for m in solution.multipliers)
-    return dataclasses.replace(solution, knots=cut(solution.knots, count + 1), multipliers=multipliers)
+    return dataclasses.replace(
+        solution, knots=cut(solution.knots, count + 1), multipliers=multipliers
+    )

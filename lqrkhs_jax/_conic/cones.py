@@ -103,7 +103,9 @@ class Cone(eqx.Module):
         if self.coefficients == 1:
             return self._placed(a * a * p * x + c * c * r * z, 0)[None]
         bands = (
-            self._placed(a * a * p * x, 0) + self._placed(middle, 1) + self._placed(c * c * r * z, 2),
+            self._placed(a * a * p * x, 0)
+            + self._placed(middle, 1)
+            + self._placed(c * c * r * z, 2),
             self._placed(a * b * (p * y + q * x), 0) + self._placed(b * c * (q * z + r * y), 1),
             self._placed(a * c * q * y, 0),
         )

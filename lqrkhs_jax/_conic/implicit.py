@@ -57,7 +57,9 @@ def differentiable(
             return _lagrangian(scaled, point, anchors)
 
         conditions = jax.value_and_grad(lagrangian, argnums=1)
-        cost_change, push = jax.jvp(lambda scaled: conditions(scaled, point), (scaled,), (change,))[1]
+        cost_change, push = jax.jvp(lambda scaled: conditions(scaled, point), (scaled,), (change,))[
+            1
+        ]
         centred = tuple(anchor.centred for anchor in anchors)
         factor = newton.factorise(frozen, dataclasses.replace(optimum.iterate, cones=centred))
 
@@ -135,5 +137,7 @@ def _objective(scaled: newton.Scaled, point: Iterate) -> Array:
         return pieces.dot(cone.lift(jnp.zeros_like(dual), lanes.penalty)).sum()
 
     groups = zip(scaled.lanes, point.duals, strict=True)
-    soft = sum(jax.vmap(penalties)(*group).sum() for group in groups if group[0].penalty is not None)
+    soft = sum(
+        jax.vmap(penalties)(*group).sum() for group in groups if group[0].penalty is not None
+    )
     return program.quadratic(point.w) + program.loss(point.w) + soft

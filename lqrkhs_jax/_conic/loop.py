@@ -17,7 +17,19 @@ from .lanes import Lanes
 from .newton import Factor, Residual, Scaled, Totals
 from .program import Iterate, Unknowns
 
-TUNE = dict(y0=10.0, j0=1.0, s0=1.0, frac=0.99, power=3, pause=1e-3, gap=1e-7, mix=1e-3, first=16, growth=2.0, aim=0.5)
+TUNE = dict(
+    y0=10.0,
+    j0=1.0,
+    s0=1.0,
+    frac=0.99,
+    power=3,
+    pause=1e-3,
+    gap=1e-7,
+    mix=1e-3,
+    first=16,
+    growth=2.0,
+    aim=0.5,
+)
 
 
 class Status(IntEnum):
@@ -52,9 +64,13 @@ class Run(NamedTuple):
 def minimise(scaled: Scaled, iterate: Iterate, stop: Stop) -> Run:
     def iteration(run: Run) -> Run:
         residual, totals = newton.residual(scaled, run.iterate)
-        run = run._replace(totals=totals, idle=jnp.where(_gains(run.totals, totals), 0, run.idle + 1))
+        run = run._replace(
+            totals=totals, idle=jnp.where(_gains(run.totals, totals), 0, run.idle + 1)
+        )
         run = run._replace(status=_status(scaled, run, stop))
-        return lax.cond(run.status == Status.RUNNING, lambda: _advance(scaled, run, residual), lambda: run)
+        return lax.cond(
+            run.status == Status.RUNNING, lambda: _advance(scaled, run, residual), lambda: run
+        )
 
     unknown, zero = jnp.array(jnp.inf), jnp.zeros((), int)
     first = Run(iterate, Totals(*[unknown] * len(Totals._fields)), zero, zero, unknown, zero)
@@ -70,7 +86,9 @@ def yardstick(scaled: Scaled, totals: Totals) -> Float[Array, ""]:
 def _status(scaled: Scaled, run: Run, stop: Stop) -> Int[Array, ""]:
     totals, program = run.totals, scaled.program
     tolerance = stop.gap * yardstick(scaled, totals)
-    centred = totals.gap <= tolerance if program.barrier is None else run.stride <= jnp.sqrt(stop.gap)
+    centred = (
+        totals.gap <= tolerance if program.barrier is None else run.stride <= jnp.sqrt(stop.gap)
+    )
     if program.losses:
         centred &= run.stride <= jnp.sqrt(stop.gap)
     balanced = totals.imbalance <= 100 * tolerance
@@ -89,14 +107,20 @@ def _status(scaled: Scaled, run: Run, stop: Stop) -> Int[Array, ""]:
 def _gains(before: Totals, after: Totals) -> Array:
     smaller = (after.gap < 0.97 * before.gap) | (after.imbalance < 0.5 * before.imbalance)
     rising = after.lagrangian - before.lagrangian > 0.03 * abs(before.lagrangian)
-    return smaller | rising | (after.infeasibility < 0.97 * before.infeasibility) & (after.infeasibility > 1e-10)
+    return (
+        smaller
+        | rising
+        | (after.infeasibility < 0.97 * before.infeasibility) & (after.infeasibility > 1e-10)
+    )
 
 
 def _advance(scaled: Scaled, run: Run, residual: Residual) -> Run:
     """One factorisation, then the predictor, which aims at the goal, and the corrector."""
     iterate, factor = run.iterate, newton.factorise(scaled, run.iterate)
     groups = [(lanes, lanes.cone(scaled.program.coupled).count) for lanes in scaled.lanes]
-    goal = 2 * sum(count * lanes.barrier.sum() for lanes, count in groups if lanes.barrier is not None)
+    goal = 2 * sum(
+        count * lanes.barrier.sum() for lanes, count in groups if lanes.barrier is not None
+    )
     excess = jnp.maximum(run.totals.gap - goal, 0)
 
     def refine(_: int, last: tuple[Iterate, Array, Array]) -> tuple[Iterate, Array, Array]:
@@ -122,7 +146,12 @@ def _advance(scaled: Scaled, run: Run, residual: Residual) -> Run:
 
 
 def _direction(
-    scaled: Scaled, iterate: Iterate, factor: Factor, residual: Residual, last: Iterate, level: Array
+    scaled: Scaled,
+    iterate: Iterate,
+    factor: Factor,
+    residual: Residual,
+    last: Iterate,
+    level: Array,
 ) -> tuple[Iterate, Array, Array]:
     """The step towards σ z = goal + `level`, corrected for the curvature along the `last` one.
 
@@ -131,7 +160,10 @@ def _direction(
     coupled = scaled.program.coupled
 
     def aim(lanes: Lanes, block: newton.Block, lack: Array, dual: Array, cones: Pieces) -> tuple:
-        cone, target = lanes.cone(coupled), level if lanes.barrier is None else level + lanes.barrier
+        cone, target = (
+            lanes.cone(coupled),
+            level if lanes.barrier is None else level + lanes.barrier,
+        )
         pieces = block.inverse.times(target).minus(product(cones, cone.lift(dual), block.inverse))
         return pieces, lack + cone.combine(pieces)
 

@@ -58,7 +58,9 @@ class Scaled(eqx.Module):
     def shortfalls(self, iterate: Iterate) -> tuple[Array | None, ...]:
         """For each soft group, the coefficients that it pays for."""
         return tuple(
-            None if lanes.penalty is None else jax.vmap(lanes.cone(self.program.coupled).shortfall)(cones)
+            None
+            if lanes.penalty is None
+            else jax.vmap(lanes.cone(self.program.coupled).shortfall)(cones)
             for lanes, cones in zip(self.lanes, iterate.cones, strict=True)
         )
 
@@ -119,7 +121,10 @@ def residual(scaled: Scaled, iterate: Iterate) -> tuple[Residual, Totals]:
             gradient -= lanes.force(dual)
             error = lanes.active * (slack - cone.combine(pieces))
             gap += jnp.sum(pieces.dot(cone.lift(dual, lanes.penalty)))
-            worst, work = jnp.maximum(worst, jnp.max(abs(error) / lanes.size)), work + jnp.sum(dual * error)
+            worst, work = (
+                jnp.maximum(worst, jnp.max(abs(error) / lanes.size)),
+                work + jnp.sum(dual * error),
+            )
             if lanes.penalty is not None:
                 value += jnp.sum(pieces.dot(cone.lift(jnp.zeros_like(dual), lanes.penalty)))
             lacks.append(-slack)
@@ -184,7 +189,9 @@ def solve(scaled: Scaled, factor: Factor, residual: Residual) -> Iterate:
     gradient, prices = residual.w, residual.prices / scaled.compliance
     if program.equalities is not None:
         gradient = program.equalities.add_gradient(gradient, prices[:, None])
-    gradient = unchunked(scaled.map(reduce, scaled.chunked(gradient), factor.blocks, residual.duals))
+    gradient = unchunked(
+        scaled.map(reduce, scaled.chunked(gradient), factor.blocks, residual.duals)
+    )
     w, costate = riccati.solve(program, factor.sweep, gradient, residual.costate)
     if program.equalities is not None:
         prices += program.equalities.change(w)[:, 0] / scaled.compliance

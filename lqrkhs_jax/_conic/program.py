@@ -38,7 +38,9 @@ class Points(eqx.Module):
     def add_gradient(self, total: Unknowns, slopes: Float[Array, "points outputs"]) -> Unknowns:
         return total.at[self.stage].add(matvec(transpose(self.matrix[..., :-1]), slopes))
 
-    def add_hessian(self, total: Array, curvatures: Float[Array, "points outputs outputs"]) -> Array:
+    def add_hessian(
+        self, total: Array, curvatures: Float[Array, "points outputs outputs"]
+    ) -> Array:
         linear = self.matrix[..., :-1]
         return total.at[self.stage].add(matmul(transpose(linear), matmul(curvatures, linear)))
 

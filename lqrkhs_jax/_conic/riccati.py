@@ -1,7 +1,7 @@
 """The Riccati sweep, which solves in time and memory linear in the number of stages
 
-    minimise    Σ ½ wᵀ hessian w + gradientᵀ w
-    subject to  x[k] = dynamics[k − 1] w[k − 1] + defects[k].
+minimise    Σ ½ wᵀ hessian w + gradientᵀ w
+subject to  x[k] = dynamics[k − 1] w[k − 1] + defects[k].
 """
 
 from typing import NamedTuple
@@ -79,7 +79,9 @@ def solve(
         return matvec(dynamics[:, :-1], w), (w, slope + matvec(stage.value, handed))
 
     stages = factor.stages, program.dynamics
-    slope, swept = scan_live(backward, jnp.zeros(n), (*stages, gradient, defects), live, reverse=True)
+    slope, swept = scan_live(
+        backward, jnp.zeros(n), (*stages, gradient, defects), live, reverse=True
+    )
     first = jnp.zeros(n) if factor.start is None else -factor.start.invert(slope)
     w, costate = scan_live(forward, first, (*stages, defects, swept), live)[1]
     return w, costate if factor.start is None else costate.at[0].multiply(~np.array(program.free))

@@ -83,7 +83,9 @@ def survey(program: Program) -> Survey:
 
     slack = tuple(jnp.zeros_like(rows.limit) for rows in program.rows)
     ones = Sizes(jnp.ones(()), tuple(s[0, ..., 0] for s in slack), compliance)
-    first = _Round(jnp.array(0), slack, Survey(zero, ones, ones.cost, jnp.array(True)), jnp.array(True))
+    first = _Round(
+        jnp.array(0), slack, Survey(zero, ones, ones.cost, jnp.array(True)), jnp.array(True)
+    )
     found = lax.while_loop(lambda r: r.again & (r.count < _MOST_ROUNDS), attempt, first).survey
     return found._replace(sizes=_floored(program, found.sizes))
 
@@ -126,7 +128,9 @@ def is_unique(scaled: Scaled, found: Survey, iterate: Iterate) -> Bool[Array, ""
 
 def _cold_duals(scaled: Scaled, found: Survey) -> tuple[tuple[Array, ...], Array]:
     rows = sum((lanes.active.sum() for lanes in scaled.lanes), jnp.zeros(()))
-    level = loop.TUNE["y0"] * (found.repair + loop.TUNE["j0"] * found.sizes.cost) / jnp.maximum(rows, 1)
+    level = (
+        loop.TUNE["y0"] * (found.repair + loop.TUNE["j0"] * found.sizes.cost) / jnp.maximum(rows, 1)
+    )
 
     def even(lanes: Lanes) -> Array:
         dual = lanes.active * level / (loop.TUNE["s0"] * lanes.size)
@@ -204,7 +208,9 @@ def _floored(program: Program, sizes: Sizes) -> Sizes:
     groups = list(zip(sizes.rows, reaches, strict=True))
     moves = [jnp.where(size * reach > 0, size**2 / reach, jnp.inf).min() for size, reach in groups]
     natural = jnp.min(jnp.array([jnp.inf, *moves]))
-    cost = jnp.where(sizes.cost > 0, sizes.cost, jnp.where(natural < jnp.inf, 1e-12 * natural, 1e-30))
+    cost = jnp.where(
+        sizes.cost > 0, sizes.cost, jnp.where(natural < jnp.inf, 1e-12 * natural, 1e-30)
+    )
     rows = tuple(_positive(jnp.maximum(size, 1e-2 * jnp.sqrt(cost * r))) for size, r in groups)
     floor = 1e-2 * jnp.sqrt(cost * equality_reach(program))
     return Sizes(cost, rows, jnp.maximum(sizes.equalities, floor))

@@ -14,9 +14,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._linalg import matmul, matvec, reciprocal, symmetric, transpose
+from .._loops import kernel, scan
 from .._model.standard import Model
 from .flows import flows_across, ordering, unforced
-from .fused import fused, scan
 from .innovations import innovations
 from .riccati import sweep
 from .triples import Triple, inverse
@@ -188,7 +188,9 @@ def solve(
     def energy(values: Array) -> tuple[Array, Array]:
         ordered = jnp.where(seen[:, None], values[order], 0)
         mean = jnp.zeros((sides * n, 1))
-        errors, variances = fused(innovations, mean, start, Triple(F, W), rows, ordered, noise)
+        errors, variances = kernel(
+            lambda: innovations(mean, start, Triple(F, W), rows, ordered, noise)
+        )
         errors, weights = errors[..., 0], reciprocal(variances)
         return (weights * errors**2).sum() / 2, jnp.where(weights > 0, 0, errors)
 

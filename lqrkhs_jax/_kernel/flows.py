@@ -12,11 +12,11 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._linalg import matvec
+from .._loops import scan
 from .._model.signals import Samples, Signal
 from .._model.standard import Plant, signals_in
 from .adaptive import Step, adaptive_triples, runge_kutta_step
 from .exponential import exponential_triples
-from .fused import scan
 from .hamiltonian import (
     coefficients,
     fastest_rate,

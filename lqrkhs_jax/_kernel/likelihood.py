@@ -6,12 +6,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
 from .._linalg import matmul, matvec
+from .._loops import kernel
 from .._model.observations import eliminate, weighted
 from .._model.problem import Problem
 from .._model.standard import Model, Observations, standardise
 from .checked import Checks, checked, clamp
 from .flows import flows, ordering
-from .fused import fused
 from .innovations import innovations
 
 _DEPENDENT = 1e-13
@@ -77,7 +77,7 @@ def _log_likelihood(model: Model) -> tuple[Float[Array, ""], Checks]:
 @jax.custom_jvp
 def _deviance(*inputs: PyTree) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """`_summarise` of the `innovations`."""
-    return _summarise(*fused(innovations, *inputs))
+    return _summarise(*kernel(lambda: innovations(*inputs)))
 
 
 @_deviance.defjvp
@@ -85,8 +85,8 @@ def _deviance_jvp(inputs: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     # JAX would transpose the filter into an ordinary loop. Forming the gradient here lets both of
     # its sweeps run as one kernel, some twenty times as fast on small blocks.
     summarise = jax.value_and_grad(_summarise, (0, 1), has_aux=True)
-    result, seeds = summarise(*fused(innovations, *inputs))
-    slopes = fused(lambda inputs, seeds: jax.vjp(innovations, *inputs)[1](seeds), inputs, seeds)
+    result, seeds = summarise(*kernel(lambda: innovations(*inputs)))
+    slopes = kernel(lambda: jax.vjp(innovations, *inputs)[1](seeds))
     change = sum(map(jnp.vdot, jax.tree.leaves(slopes), jax.tree.leaves(tangents)))
     return result, (change, jnp.zeros(()))
 

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._linalg import is_definite, matmul, symmetric
+from .._loops import scan
 from .._model.faults import is_semidefinite
 from .._model.problem import Problem
 from .._model.signals import Numbers, Signal
@@ -13,7 +14,6 @@ from .._model.standard import Model, constant, standardise
 from .._model.system import System
 from .checked import Checks, as_array, checked, in_horizon
 from .flows import flows, ordering
-from .fused import scan
 from .hamiltonian import input_map
 from .triples import Triple, close_loop, inverse
 

@@ -57,7 +57,9 @@ def checks(model: Model) -> dict[str, Array]:
         if isinstance(signal.source, Samples):
             in_order = jnp.diff(signal.source.ts) >= 0
             result[f"The `ts` of `{signal.name}` must increase. Sort the samples."] = in_order
-    result["`R` must be positive definite: every input needs a cost."] = is_definite(values(plant.R))
+    result["`R` must be positive definite: every input needs a cost."] = is_definite(
+        values(plant.R)
+    )
     if plant.Q is not None:
         result["`Q` must be positive semidefinite."] = is_semidefinite(values(plant.Q), model)
 

@@ -128,7 +128,9 @@ def standardise(problem: Problem) -> Model:
         plant,
         _time("t0", problem.t0),
         _time("t1", problem.t1),
-        None if problem.x0 is None else constant("x0", problem.x0, (n,), "one entry for each state"),
+        None
+        if problem.x0 is None
+        else constant("x0", problem.x0, (n,), "one entry for each state"),
         problem.breaks,
         tuple(_limits(i, item, n, m) for i, item in constraints if isinstance(item, Bound)),
         tuple(_pin(i, item, n) for i, item in constraints if isinstance(item, Waypoint)),

@@ -78,14 +78,21 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
     knots, tolerance = request.knots, model.tolerance
     live = _mesh.live(knots) if on_cpu() else None
     intervals = flows.between(model, knots, live)
-    misfits, stages = probe(model, intervals, live), transcribe(model, intervals, live, relaxed, ends=False)
+    misfits, stages = (
+        probe(model, intervals, live),
+        transcribe(model, intervals, live, relaxed, ends=False),
+    )
     weights = barrier(knots, request.smoothing)
     program = dataclasses.replace(
         assemble(model, knots, stages), coupled=~jnp.asarray(relaxed), barrier=weights, live=live
     )
     found = start.survey(program)
     evident = conflict.evident(model, found.sizes)
-    finite = jnp.isfinite(program.dynamics.sum() + program.cost.sum() + sum(r.limit.sum() + r.matrix.sum() for r in program.rows))
+    finite = jnp.isfinite(
+        program.dynamics.sum()
+        + program.cost.sum()
+        + sum(r.limit.sum() + r.matrix.sum() for r in program.rows)
+    )
     shape, pinned = bulge_shape(intervals)[:, None, None], _pinned(program)
 
     refinable = False if goal is None else goal < jnp.inf
@@ -117,15 +124,33 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
         report = inspect(model, intervals, misfits, point, live, relaxed, judged)
 
         sizes = _sizes(scaled, run, report, found.sizes)
-        dips = [_dips(*row) / tolerance for row in zip(program.rows, report.rows, sizes.rows, strict=True)]
-        verdict = _verdict(model, scaled, run, report, duals, total, dips, event_cost(model, knots, x))
-        verdict = verdict._replace(unresolved=jnp.maximum(verdict.unresolved, 30.0 * misfits.hidden))
-        margins = tuple(map(lambda *row: _raised(*row, first, tolerance), program.rows, last.margins, report.rows, dips, sizes.rows))
+        dips = [
+            _dips(*row) / tolerance
+            for row in zip(program.rows, report.rows, sizes.rows, strict=True)
+        ]
+        verdict = _verdict(
+            model, scaled, run, report, duals, total, dips, event_cost(model, knots, x)
+        )
+        verdict = verdict._replace(
+            unresolved=jnp.maximum(verdict.unresolved, 30.0 * misfits.hidden)
+        )
+        margins = tuple(
+            map(
+                lambda *row: _raised(*row, first, tolerance),
+                program.rows,
+                last.margins,
+                report.rows,
+                dips,
+                sizes.rows,
+            )
+        )
 
         # A run that stalls close to its goal has still found a good answer.
         gap = run.totals.gap + run.totals.imbalance / 100
         nearly = (run.status == Status.STALLED) & (run.totals.infeasibility <= tolerance / 2)
-        nearly &= (gap <= request.rtol / 10 * verdict.yardstick) | (weights is not None) & (run.stride < 0.1)
+        nearly &= (gap <= request.rtol / 10 * verdict.yardstick) | (weights is not None) & (
+            run.stride < 0.1
+        )
         converged = (run.status == Status.CONVERGED) | nearly
         safe, resolved = verdict.dips.max() <= 1, verdict.unresolved.max() <= 1
         exact = run.totals.infeasibility <= tolerance / 2
@@ -145,7 +170,9 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
             select(first, warm.remember(knots, scaled, run), last.attempt.state),
             evident,
         )
-        return _Phase(last.index + 1, select(first, iterate, last.paused), sizes, margins, result, done)
+        return _Phase(
+            last.index + 1, select(first, iterate, last.paused), sizes, margins, result, done
+        )
 
     margins = tuple(Margin(*[jnp.zeros(rows.active.shape)] * 2) for rows in program.rows)
     cold = scale(program, found.sizes, lowered(found.sizes, margins))
@@ -157,10 +184,24 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
 
 def _blank(model: Model, program: Program, iterate: Iterate, sizes: Sizes, knots: Knots) -> Attempt:
     zero, no, count = jnp.zeros(()), jnp.array(False), jnp.array(0)
-    rows, each = tuple(jnp.zeros_like(rows.limit) for rows in program.rows), jnp.zeros(len(knots) - 1)
+    rows, each = (
+        tuple(jnp.zeros_like(rows.limit) for rows in program.rows),
+        jnp.zeros(len(knots) - 1),
+    )
     verdict = Verdict(zero, zero, each, each, each, zero, no)
     state = warm.State(knots, rows, zero)
-    return Attempt(Optimum(iterate, zero, sizes, rows), verdict, count, count, zero, no, no, no, state, conflict.none(model))
+    return Attempt(
+        Optimum(iterate, zero, sizes, rows),
+        verdict,
+        count,
+        count,
+        zero,
+        no,
+        no,
+        no,
+        state,
+        conflict.none(model),
+    )
 
 
 def _pinned(program: Program) -> Bool[Array, " stages"]:
@@ -182,7 +223,10 @@ def _leeway(rows: Rows, size: Array, pinned: Array, tolerance: float) -> PerRow:
 
 
 def _sizes(scaled: Scaled, run: Run, report: Report, first: Sizes) -> Sizes:
-    rows = tuple(jnp.maximum(row.size.max(0), 1e-6 * size) for row, size in zip(report.rows, first.rows, strict=True))
+    rows = tuple(
+        jnp.maximum(row.size.max(0), 1e-6 * size)
+        for row, size in zip(report.rows, first.rows, strict=True)
+    )
     equalities = jnp.maximum(equality_size(scaled.program, run.iterate.w), 1e-6 * first.equalities)
     return Sizes(jnp.maximum(run.totals.magnitude, 1e-3 * first.cost), rows, equalities)
 
@@ -192,11 +236,23 @@ def _dips(rows: Rows, report: RowReport, size: Array) -> PerRow:
     return jnp.where(rows.active & (rows.penalty is None), report.dip / size, 0)
 
 
-def _raised(rows: Rows, margin: Margin, report: RowReport, dips: PerRow, size: Array, first: Array, tolerance: float) -> Margin:
+def _raised(
+    rows: Rows,
+    margin: Margin,
+    report: RowReport,
+    dips: PerRow,
+    size: Array,
+    first: Array,
+    tolerance: float,
+) -> Margin:
     if rows.penalty is not None:
         return margin
     need = jnp.maximum(report.need - 0.1 * tolerance * size, 0)
-    bulge = jnp.where(first, 1.5 * need, jnp.maximum(margin.bulge + 1.5 * report.further * (dips > 0.5), 1.25 * need))
+    bulge = jnp.where(
+        first,
+        1.5 * need,
+        jnp.maximum(margin.bulge + 1.5 * report.further * (dips > 0.5), 1.25 * need),
+    )
     doubt = 1.5 * jnp.maximum(report.doubt - 0.1 * tolerance * size, 0)
     return Margin(bulge, jnp.maximum(margin.flat, doubt))
 
@@ -214,7 +270,9 @@ def _verdict(
     program, totals, gradient = scaled.program, run.totals, report.stationarity
     yardstick, zero = loop.yardstick(scaled, totals), jnp.zeros_like(report.cost)
     looseness, waste, paid, worst = zero, zero, zero, zero
-    groups = zip(program.rows, report.rows, duals, margins, dips, scaled.shortfalls(run.iterate), strict=True)
+    groups = zip(
+        program.rows, report.rows, duals, margins, dips, scaled.shortfalls(run.iterate), strict=True
+    )
     for rows, row, dual, margin, dip, shortfall in groups:
         mass = dual.sum(-1)
         looseness += jnp.sum(mass * row.clearance, (1, 2))
@@ -231,15 +289,23 @@ def _verdict(
 
     size = report.state_size.max(0)
     allowed = 3 * model.tolerance * size + 1e-300
-    unresolved = jnp.maximum((report.state_error / allowed).max(1), report.cost_error / (10 * model.tolerance * yardstick))
+    unresolved = jnp.maximum(
+        (report.state_error / allowed).max(1),
+        report.cost_error / (10 * model.tolerance * yardstick),
+    )
 
     # Any feasible cost c has 2 √c (√magnitude + √saving) ≥ the duals' work, by Cauchy and Schwarz.
-    work, typical = totals.lagrangian - totals.cost - 2 * totals.magnitude, scaled.cost + totals.magnitude
+    work, typical = (
+        totals.lagrangian - totals.cost - 2 * totals.magnitude,
+        scaled.cost + totals.magnitude,
+    )
 
     def proves(work: Array, saving: Array) -> Array:
         return work > 2 * (jnp.sqrt(typical) + jnp.sqrt(saving.sum())) * jnp.sqrt(1e10 * typical)
 
-    impossible = proves(work, gradient.saving) | proves(work - gradient.boxed.sum(), gradient.unboxed)
+    impossible = proves(work, gradient.saving) | proves(
+        work - gradient.boxed.sum(), gradient.unboxed
+    )
     impossible &= (1e4 * totals.imbalance <= work) & (unresolved.max() <= 1e2)
     return Verdict(
         report.cost.sum() + events + paid.sum(),

@@ -57,5 +57,7 @@ class AbstractTightening(eqx.Module):
         """The program that `find` solved last, as a differentiable function."""
 
     @abc.abstractmethod
-    def path(self, model: Model, knots: Knots, w: Unknowns, t: Float[Array, " times"], *, control: bool) -> Array:
+    def path(
+        self, model: Model, knots: Knots, w: Unknowns, t: Float[Array, " times"], *, control: bool
+    ) -> Array:
         """The state, or the input, at times inside the horizon."""

@@ -28,9 +28,13 @@ class Cones(AbstractTightening):
 
     def program(self, model: Model, knots: Knots, smoothing: Array | None) -> Program:
         stages = transcribe(model, flows.between(model, knots, None), None, False, ends=True)
-        return dataclasses.replace(assemble(model, knots, stages), barrier=barrier(knots, smoothing))
+        return dataclasses.replace(
+            assemble(model, knots, stages), barrier=barrier(knots, smoothing)
+        )
 
-    def path(self, model: Model, knots: Knots, w: Unknowns, t: Float[Array, " times"], *, control: bool) -> Array:
+    def path(
+        self, model: Model, knots: Knots, w: Unknowns, t: Float[Array, " times"], *, control: bool
+    ) -> Array:
         index = _mesh.interval_at(knots, t)
         start, width = knots[:-1], jnp.diff(knots)
         s = (t - start[index]) / width[index]

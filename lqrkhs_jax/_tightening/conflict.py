@@ -27,7 +27,8 @@ class Conflict(eqx.Module):
 
     def describe(self) -> str:
         parts = [
-            f"constraints[{index}] " + (f"at t = {first:.6g}" if first == last else f"from t = {first:.6g} to {last:.6g}")
+            f"constraints[{index}] "
+            + (f"at t = {first:.6g}" if first == last else f"from t = {first:.6g} to {last:.6g}")
             for index, (first, last) in enumerate(np.asarray(self.spans))
             if not np.isnan(first)
         ]
@@ -42,11 +43,15 @@ def evident(model: Model, sizes: Sizes) -> Conflict:
     """Limits that exclude every value, or the start. No solve is needed to prove those."""
     spans = none(model).spans
     for group, size in zip(groups(model), sizes.rows, strict=True):
-        for bound, allowance in zip(group.bounds, group.split(0.3 * model.tolerance * size.max(0)), strict=True):
+        for bound, allowance in zip(
+            group.bounds, group.split(0.3 * model.tolerance * size.max(0)), strict=True
+        ):
             opens, closes = bound.during or (model.t0, model.t1)
             first, last = jnp.maximum(opens, model.t0), jnp.minimum(closes, model.t1)
             inset = jnp.minimum(2 * resolution(model), (last - first) / 2)
-            varies = any(limit is not None and not limit.is_constant for limit in (bound.lower, bound.upper))
+            varies = any(
+                limit is not None and not limit.is_constant for limit in (bound.lower, bound.upper)
+            )
             t = first + inset + (last - first - 2 * inset) * np.linspace(0, 1, 33 if varies else 1)
             lower = jnp.full((len(t), 1), -jnp.inf) if bound.lower is None else bound.lower(t)
             upper = jnp.full((len(t), 1), jnp.inf) if bound.upper is None else bound.upper(t)
@@ -64,14 +69,24 @@ def evident(model: Model, sizes: Sizes) -> Conflict:
     return Conflict(spans)
 
 
-def of_ray(model: Model, knots: Knots, duals: tuple[PerRow, ...], prices: Array, sizes: Sizes) -> Conflict:
+def of_ray(
+    model: Model, knots: Knots, duals: tuple[PerRow, ...], prices: Array, sizes: Sizes
+) -> Conflict:
     """The constraints that carry a notable share of a ray of multipliers."""
     loads, spans = {}, none(model).spans
     for group, dual, size in zip(groups(model), duals, sizes.rows, strict=True):
-        for bound, load in zip(group.bounds, group.split((dual.sum(-1) * size).sum(1)), strict=True):
+        for bound, load in zip(
+            group.bounds, group.split((dual.sum(-1) * size).sum(1)), strict=True
+        ):
             opens, closes = bound.during or (model.t0, model.t1)
-            loads[bound.index] = abs(load).sum(1), jnp.clip(knots[:-1], opens, closes), jnp.clip(knots[1:], opens, closes)
-    for pin, load in zip(model.pins, pin_prices(model, abs(prices) * sizes.equalities), strict=True):
+            loads[bound.index] = (
+                abs(load).sum(1),
+                jnp.clip(knots[:-1], opens, closes),
+                jnp.clip(knots[1:], opens, closes),
+            )
+    for pin, load in zip(
+        model.pins, pin_prices(model, abs(prices) * sizes.equalities), strict=True
+    ):
         loads[pin.index] = load.sum(keepdims=True), pin.t, pin.t
     heaviest = jnp.max(jnp.array([0.0, *(load.sum() for load, _, _ in loads.values())]))
     for index, (load, first, last) in loads.items():

@@ -99,7 +99,9 @@ def spanning(model: Model, start: Array, width: Array, live: Array | None = None
         stiffness = lax.stop_gradient(speed * width)
         span = jnp.where(stiffness > SLOW, 0, width)
         if A.is_constant:
-            return Intervals(start, width, inset, stiffness, _exponentials(powers, unit * span), None, None)
+            return Intervals(
+                start, width, inset, stiffness, _exponentials(powers, unit * span), None, None
+            )
         return Intervals(start, width, inset, stiffness, *_transitions(A, times, span))
 
     return map_stages(chunk, live, start, width, inset)
@@ -124,20 +126,28 @@ def features(plant: Plant, grid: Grid) -> tuple[Array, Array]:
     """The state and the input at the nodes, as matrices that act on (v, x, 1)."""
     n, m, modes = plant.n, plant.m, polynomials.modes(grid.s)
     u = (modes[..., None, :, None] * np.eye(m)[:, None]).reshape(*grid.s.shape, m, MODES * m)
-    forcing = (modes[..., None, :, None] * grid.sample(plant.B)[..., None, :]).reshape(*grid.s.shape, n, -1)
+    forcing = (modes[..., None, :, None] * grid.sample(plant.B)[..., None, :]).reshape(
+        *grid.s.shape, n, -1
+    )
     drift = 0.0 if plant.drift is None else grid.sample(plant.drift)[..., None]
     rest = jnp.zeros((*grid.s.shape, n, n + 1)) + drift * np.eye(1, n + 1, n)
-    start = jnp.broadcast_to(np.eye(n, MODES * m + n + 1, MODES * m), (len(grid.s), n, MODES * m + n + 1))
+    start = jnp.broadcast_to(
+        np.eye(n, MODES * m + n + 1, MODES * m), (len(grid.s), n, MODES * m + n + 1)
+    )
     x = _respond(plant.A, grid, start, jnp.concatenate([forcing, rest], axis=-1))
     return x, jnp.pad(u, [(0, 0)] * 4 + [(0, n + 1)])
 
 
-def inputs(plant: Plant, s: Float[Array, "intervals ..."], w: Array) -> Float[Array, "intervals ... m"]:
+def inputs(
+    plant: Plant, s: Float[Array, "intervals ..."], w: Array
+) -> Float[Array, "intervals ... m"]:
     v = w[:, : MODES * plant.m].reshape(len(w), *[1] * (s.ndim - 1), MODES, plant.m)
     return matmul(polynomials.modes(s)[..., None, :], v)[..., 0, :]
 
 
-def states(plant: Plant, grid: Grid, w: Array, u: Array) -> Float[Array, "intervals pieces nodes n"]:
+def states(
+    plant: Plant, grid: Grid, w: Array, u: Array
+) -> Float[Array, "intervals pieces nodes n"]:
     """From the state in `w`, under the input `u` at the nodes."""
     forcing = matmul(grid.sample(plant.B), u[..., None])
     if plant.drift is not None:
@@ -146,7 +156,9 @@ def states(plant: Plant, grid: Grid, w: Array, u: Array) -> Float[Array, "interv
     return _respond(plant.A, grid, start, forcing)[..., 0]
 
 
-def along_nodes(table: Float[Array, "... rows nodes"], values: Float[Array, "... nodes i j"]) -> Array:
+def along_nodes(
+    table: Float[Array, "... rows nodes"], values: Float[Array, "... nodes i j"]
+) -> Array:
     flat = matmul(table, values.reshape(*values.shape[:-2], -1))
     return flat.reshape(*flat.shape[:-1], *values.shape[-2:])
 
@@ -199,22 +211,32 @@ def _taylor_terms(matrix: Float[Array, "n n"]) -> Float[Array, "terms nodes n n"
     return jnp.stack(factors)[..., None, None] * powers[:, None]
 
 
-def _exponentials(terms: Float[Array, "terms nodes n n"], span: Float[Array, " intervals"]) -> Array:
-    return along_nodes(jnp.stack([span**j for j in range(_TERMS)], axis=1), terms.reshape(_TERMS, NODES, -1)).reshape(len(span), *terms.shape[1:])
+def _exponentials(
+    terms: Float[Array, "terms nodes n n"], span: Float[Array, " intervals"]
+) -> Array:
+    return along_nodes(
+        jnp.stack([span**j for j in range(_TERMS)], axis=1), terms.reshape(_TERMS, NODES, -1)
+    ).reshape(len(span), *terms.shape[1:])
 
 
-def _transitions(A: Signal, times: Callable[[Array], Array], span: Array) -> tuple[Array, Array, Array]:
+def _transitions(
+    A: Signal, times: Callable[[Array], Array], span: Array
+) -> tuple[Array, Array, Array]:
     """One Dormand–Prince step from each node to the next, all at once, and their products."""
     nodes = polynomials.nodes()
     gaps, identity = jnp.diff(nodes), jnp.eye(A.shape[0])
 
     def slope(share: Array, y: Array, _: None) -> Array:
-        return (span[:, None] * gaps)[..., None, None] * matmul(A(times(nodes[:-1] + share * gaps)), y)
+        return (span[:, None] * gaps)[..., None, None] * matmul(
+            A(times(nodes[:-1] + share * gaps)), y
+        )
 
     solver, term = diffrax.Dopri8(scan_kind="bounded"), diffrax.ODETerm(slope)  # pyright: ignore[reportCallIssue, reportArgumentType]
     first = jnp.broadcast_to(identity, (len(span), NODES - 1, *A.shape))
     state = solver.init(term, 0.0, 1.0, first, None)
     steps, errors, *_ = solver.step(term, 0.0, 1.0, first, None, state, False)
-    products = scan(lambda p, step: (matmul(step, p),) * 2, first[:, 0], jnp.swapaxes(steps, 0, 1))[1]
+    products = scan(lambda p, step: (matmul(step, p),) * 2, first[:, 0], jnp.swapaxes(steps, 0, 1))[
+        1
+    ]
     forward = jnp.concatenate([first[:, :1], jnp.swapaxes(products, 0, 1)], axis=1)
     return forward, jnp.linalg.inv(forward), lax.stop_gradient(abs(jnp.asarray(errors)).sum(1))

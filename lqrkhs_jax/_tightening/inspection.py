@@ -80,7 +80,9 @@ def inspect(
             matvec(_symmetric(grid, plant.R), u),
         )
         weights = (grid.intervals.width[:, None, None] * grid.weights)[..., None]
-        cost = jnp.sum(weights * error * slopes[0], (1, 2, 3)) + jnp.sum(weights * u * slopes[1], (1, 2, 3))
+        cost = jnp.sum(weights * error * slopes[0], (1, 2, 3)) + jnp.sum(
+            weights * u * slopes[1], (1, 2, 3)
+        )
         x_size, u_size, e_size, pull = (abs(y).max((1, 2)) for y in (x, u, error, slopes[0]))
         width, n, m = grid.intervals.width, plant.n, plant.m
         cost_error = width * (
@@ -94,7 +96,9 @@ def inspect(
         def stationarity() -> Stationarity:
             def work(x: Array, u: Array) -> Array:
                 pairs = zip(groups(model), point.duals, strict=True)
-                return sum((_work(g, grid, x, u, dual, relaxed) for g, dual in pairs), jnp.zeros(()))
+                return sum(
+                    (_work(g, grid, x, u, dual, relaxed) for g, dual in pairs), jnp.zeros(())
+                )
 
             on_x, on_u = jax.grad(work, (0, 1))(x, u)
             own = (2 * weights * slopes[0]).at[:, -1, -1].add(point.costate)
@@ -109,7 +113,10 @@ def inspect(
             x_size,
             _state_error(plant, grid, misfits, x, x_size, u_size),
             width * jnp.sum(last * matvec(R, last), 1),
-            tuple(_row_report(g, grid, misfits, x, u, b) for g, b in zip(groups(model), point.floors, strict=True)),
+            tuple(
+                _row_report(g, grid, misfits, x, u, b)
+                for g, b in zip(groups(model), point.floors, strict=True)
+            ),
             either(with_stationarity, stationarity, lambda: Stationarity(*[0 * width] * 5)),
         )
 
@@ -136,11 +143,15 @@ def _tail(values: Float[Array, "intervals pieces nodes ..."]) -> Float[Array, "i
     return (last[:, :, 0] / 8 + last[:, :, 1]).max(1).reshape(len(values), *values.shape[3:])
 
 
-def _state_error(plant: Plant, grid: Grid, misfits: Misfits, x: Array, x_size: Array, u_size: Array) -> Array:
+def _state_error(
+    plant: Plant, grid: Grid, misfits: Misfits, x: Array, x_size: Array, u_size: Array
+) -> Array:
     intervals, n, m = grid.intervals, plant.n, plant.m
     width, middle = intervals.width[:, None], intervals.start + intervals.width / 2
     slope_error = misfits.of(plant.drift, (n,))
-    slope_error += matvec(misfits.of(plant.A, (n, n)), x_size) + matvec(misfits.of(plant.B, (n, m)), u_size)
+    slope_error += matvec(misfits.of(plant.A, (n, n)), x_size) + matvec(
+        misfits.of(plant.B, (n, m)), u_size
+    )
     error = _tail(x) + width * slope_error / 4
     if intervals.error is not None:
         error += matvec(intervals.error, x_size)
@@ -152,7 +163,9 @@ def _state_error(plant: Plant, grid: Grid, misfits: Misfits, x: Array, x_size: A
     return jnp.maximum(error - max(1e-13, 4 * single) * width * terms, 0)
 
 
-def _row_report(group: Group, grid: Grid, misfits: Misfits, x: Array, u: Array, floors: PerRow) -> RowReport:
+def _row_report(
+    group: Group, grid: Grid, misfits: Misfits, x: Array, u: Array, floors: PerRow
+) -> RowReport:
     nodal, count = slacks(group, grid, x[..., None], u[..., None]), len(x)
     values = transpose(nodal.values)
     slack = group.signs * (values - nodal.limits)
@@ -161,14 +174,19 @@ def _row_report(group: Group, grid: Grid, misfits: Misfits, x: Array, u: Array, 
     shape = matvec(basis, bulge_shape(grid.intervals))[..., None, None]
     size = jnp.where(nodal.active, jnp.maximum(abs(values), abs(nodal.limits)).max(1), 0)
 
-    past_layer = grid.s.reshape(count, -1) >= polynomials.contacts()[1, 0] * has_layer(grid.intervals)[:, None]
+    past_layer = (
+        grid.s.reshape(count, -1)
+        >= polynomials.contacts()[1, 0] * has_layer(grid.intervals)[:, None]
+    )
     ratios = (-remainder - 1e-10 * size[:, None]) / jnp.maximum(shape, 1e-3)
     need = jnp.max(jnp.where(past_layer[..., None, None], ratios, 0), axis=1, initial=0)
 
     def by_piece(y: Array) -> Array:
         return y.reshape(count, grid.pieces, NODES, *y.shape[2:])
 
-    doubt = _tail(by_piece(slack)) + 2 * _row_misfit(group, misfits, abs(x).max((1, 2)), abs(u).max((1, 2)))
+    doubt = _tail(by_piece(slack)) + 2 * _row_misfit(
+        group, misfits, abs(x).max((1, 2)), abs(u).max((1, 2))
+    )
     covered = remainder + along_nodes(basis, jnp.moveaxis(floors, -1, 1))
     gaps = (_floor(by_piece(y)) - doubt[:, None, None] for y in (covered, slack))
     weights = grid.weights.reshape(count, -1, 1, 1)
@@ -196,14 +214,20 @@ def _floor(values: Float[Array, "intervals pieces nodes sides rows"]) -> Array:
 def _row_misfit(group: Group, misfits: Misfits, x_size: Array, u_size: Array) -> PerRow:
     def of(bound: Limits) -> Array:
         rows, n, m = bound.rows, x_size.shape[1], u_size.shape[1]
-        shared = matvec(misfits.of(bound.C, (rows, n)), x_size) + matvec(misfits.of(bound.D, (rows, m)), u_size)
+        shared = matvec(misfits.of(bound.C, (rows, n)), x_size) + matvec(
+            misfits.of(bound.D, (rows, m)), u_size
+        )
         lower, upper = (shared + misfits.of(limit, (rows,)) for limit in (bound.lower, bound.upper))
-        return jnp.stack([lower, upper] if group.sides == 2 else [jnp.maximum(lower, upper)], axis=1)
+        return jnp.stack(
+            [lower, upper] if group.sides == 2 else [jnp.maximum(lower, upper)], axis=1
+        )
 
     return jnp.concatenate([of(bound) for bound in group.bounds], axis=-1)
 
 
-def _work(group: Group, grid: Grid, x: Array, u: Array, dual: PerRow, relaxed: Array | bool) -> Array:
+def _work(
+    group: Group, grid: Grid, x: Array, u: Array, dual: PerRow, relaxed: Array | bool
+) -> Array:
     values = slacks(group, grid, x[..., None], u[..., None]).values
     net = jnp.sum(group.signs[..., None] * dual, axis=1)
     return jnp.sum(net * coefficients(group, grid, values, relaxed)[..., 0])
@@ -214,7 +238,9 @@ def _stationarity(model: Model, grid: Grid, gradient: Array, opposing: Array) ->
     width, shares = grid.intervals.width, grid.weights[..., 1:-1, None]
     scale = 1 / jnp.where(width > 0, 4 * width, jnp.inf)
     R = model.plant.R
-    ease = jnp.linalg.inv(_symmetric(grid, R)[..., 1:-1, :, :] if not R.is_constant else _symmetric(grid, R))
+    ease = jnp.linalg.inv(
+        _symmetric(grid, R)[..., 1:-1, :, :] if not R.is_constant else _symmetric(grid, R)
+    )
 
     def saving(g: Array) -> Array:
         return scale * jnp.sum(g * matvec(ease, g) / shares, (1, 2, 3))
@@ -252,6 +278,8 @@ def _input_ceiling(model: Model, grid: Grid) -> Float[Array, "intervals pieces n
     alone = ((D != 0).sum(-1) == 1) & (True if C is None else jnp.all(C == 0, axis=-1))
     alone = alone & group.windows(grid.intervals.start, grid.intervals.width).applies[:, None, None]
     slope = jnp.where(alone[..., None, :, None], group.signs[..., None] * D[..., None, :, :], 0)
-    edge = -(group.signs * group.limits(grid.times))[..., None] / jnp.where(slope == 0, 1, abs(slope))
+    edge = -(group.signs * group.limits(grid.times))[..., None] / jnp.where(
+        slope == 0, 1, abs(slope)
+    )
     reach = [jnp.min(jnp.where(sign * slope > 0, edge, jnp.inf), (-3, -2)) for sign in (1, -1)]
     return jnp.maximum(abs(reach[0]), abs(reach[1]))

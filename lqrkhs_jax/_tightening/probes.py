@@ -41,7 +41,9 @@ def probe(model: Model, intervals: Intervals, live: Array | None) -> Misfits:
     def functions(tree: object) -> list[Signal]:
         return [signal for signal in signals_in(tree) if isinstance(signal.source, Captured)]
 
-    owned: list[tuple[Signal, Limits | None]] = [(signal, None) for signal in functions(model.plant)]
+    owned: list[tuple[Signal, Limits | None]] = [
+        (signal, None) for signal in functions(model.plant)
+    ]
     owned += [(signal, bound) for bound in model.bounds for signal in functions(bound)]
     if not owned:
         return Misfits({}, jnp.zeros(len(intervals.start), bool))
@@ -62,17 +64,23 @@ def probe(model: Model, intervals: Intervals, live: Array | None) -> Misfits:
             groups = zip(owned, nodal, worst, strict=True)
             return [jnp.maximum(w, _distance(sample(f, s), weights, v)) for (f, _), v, w in groups]
 
-        worst = lax.fori_loop(0, passes.astype(int), one_pass, [jnp.zeros(v.shape[1]) for v in nodal])
+        worst = lax.fori_loop(
+            0, passes.astype(int), one_pass, [jnp.zeros(v.shape[1]) for v in nodal]
+        )
         errors, hidden = {}, jnp.zeros(count, bool)
         for (signal, bound), values, error in zip(owned, nodal, worst, strict=True):
-            values = jnp.where(jnp.isfinite(values), values, 0).reshape(-1, count, error.size // count)
+            values = jnp.where(jnp.isfinite(values), values, 0).reshape(
+                -1, count, error.size // count
+            )
             opens, closes = (bound and bound.during) or (model.t0, model.t1)
             applies = ((opens <= middle) & (middle <= closes) & (intervals.width > 0))[:, None]
             error = error.reshape(count, -1) - _noise(signal, intervals, values)
             error = jnp.where(applies, jnp.maximum(error, 0), 0)
             tail = abs(jnp.tensordot(polynomials.to_chebyshev()[-2:], values, 1)).sum(0)
             hidden |= jnp.any(~(error <= 100 * tail + 1e-10 * abs(values).max(0)), axis=1)
-            errors[signal.name] = jnp.where(jnp.isfinite(error), error, 0).reshape(count, *signal.shape)
+            errors[signal.name] = jnp.where(jnp.isfinite(error), error, 0).reshape(
+                count, *signal.shape
+            )
         return Misfits(errors, hidden)
 
     return map_stages(chunk, live, intervals._replace(forward=None, backward=None, error=None))

@@ -48,7 +48,9 @@ class Group(NamedTuple):
             return None
         t = t.ravel()[0] if all(signal.is_constant for signal in present) else t
         blocks = [
-            jnp.zeros((*t.shape, b.rows, present[0].shape[1])) if s is None else self.orientation(b) * s(t)
+            jnp.zeros((*t.shape, b.rows, present[0].shape[1]))
+            if s is None
+            else self.orientation(b) * s(t)
             for b, s in zip(self.bounds, signals, strict=True)
         ]
         return jnp.concatenate(blocks, axis=-2)
@@ -64,14 +66,18 @@ class Group(NamedTuple):
             none = jnp.full((*t.shape, bound.rows), jnp.inf)
             lower = -none if bound.lower is None else bound.lower(t)
             upper = none if bound.upper is None else bound.upper(t)
-            sides = [lower, upper] if self.sides == 2 else [-upper if bound.lower is None else lower]
+            sides = (
+                [lower, upper] if self.sides == 2 else [-upper if bound.lower is None else lower]
+            )
             return jnp.stack(sides, axis=-2)
 
         return jnp.concatenate([both(bound) for bound in self.bounds], axis=-1)
 
     def per_row(self, per_bound: list[Array]) -> Array:
         pairs = zip(per_bound, self.bounds, strict=True)
-        return jnp.concatenate([jnp.stack([x] * bound.rows, axis=-1) for x, bound in pairs], axis=-1)
+        return jnp.concatenate(
+            [jnp.stack([x] * bound.rows, axis=-1) for x, bound in pairs], axis=-1
+        )
 
     def windows(self, start: Array, width: Array) -> "Windows":
         """How each row meets each interval, whose ends must include those of the windows."""

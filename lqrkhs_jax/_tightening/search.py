@@ -64,9 +64,13 @@ def search(model: Model, request: Request) -> Outcome:
         duals = tuple(map(unpack, optimum.iterate.duals, optimum.margins))
         ray = conflict.of_ray(model, knots, duals, optimum.iterate.prices, optimum.sizes)
         culprits = select(tried.evident.found, tried.evident, ray)
-        outcome = Outcome(knots, optimum, result, last.outcome.steps + tried.steps, error, tried.state, culprits)
+        outcome = Outcome(
+            knots, optimum, result, last.outcome.steps + tried.steps, error, tried.state, culprits
+        )
 
-        broke_down = ~relaxed & ((tried.status == Status.DIVERGED) | (tried.status == Status.STALLED))
+        broke_down = ~relaxed & (
+            (tried.status == Status.DIVERGED) | (tried.status == Status.STALLED)
+        )
         settled = proved | ~tried.finite | tried.feasible & (accurate | ~tried.unique)
         settled |= ~relaxed & (tried.status == Status.EXHAUSTED)
         seek_proof = broke_down & (~jnp.asarray(room) | (last.failures > 0))
@@ -74,9 +78,15 @@ def search(model: Model, request: Request) -> Outcome:
         if most is not None:
             refined = lambda: _refined(model, knots, tried, wanted, most)  # noqa: E731
             finer = lax.cond(settled | relaxed, lambda: last.finer, refined)
-        done = settled | ~seek_proof & (_mesh.count(finer) <= _mesh.count(knots)) | ~seek_proof & ~jnp.asarray(room)
+        done = (
+            settled
+            | ~seek_proof & (_mesh.count(finer) <= _mesh.count(knots))
+            | ~seek_proof & ~jnp.asarray(room)
+        )
         following = jnp.where(seek_proof, knots, finer)
-        return _Round(last.index + 1, following, seek_proof, finer, last.failures + broke_down, outcome, done)
+        return _Round(
+            last.index + 1, following, seek_proof, finer, last.failures + broke_down, outcome, done
+        )
 
     zero, no = jnp.array(0), jnp.array(False)
     seed = Outcome(knots, None, RESULTS.invalid_input, zero, None, None, None)  # pyright: ignore[reportArgumentType]
@@ -88,7 +98,9 @@ def search(model: Model, request: Request) -> Outcome:
     blank = blank._replace(knots=knots, result=RESULTS.invalid_input)
 
     def body(state: _Round) -> _Round:
-        kept = seed._replace(knots=state.knots, result=state.outcome.result, steps=state.outcome.steps)
+        kept = seed._replace(
+            knots=state.knots, result=state.outcome.result, steps=state.outcome.steps
+        )
         return traced(state._replace(outcome=kept))
 
     return lax.while_loop(lambda state: ~state.done, body, first._replace(outcome=blank)).outcome
@@ -100,7 +112,9 @@ def _first_mesh(model: Model, skeleton: Knots, most: Array) -> Knots:
     speed = flows.rate(model.plant.A, model.t0 + horizon * jnp.linspace(0.01, 0.99, 16))
     needed = CHUNK * jnp.ceil(1.1 * speed * horizon / flows.SLOW / CHUNK)
     count = jnp.where(needed <= most / 2, jnp.maximum(needed, TUNE["first"]), TUNE["first"])
-    return _mesh.spread(model, skeleton, jnp.minimum(jnp.maximum(count, _mesh.count(skeleton)), most))
+    return _mesh.spread(
+        model, skeleton, jnp.minimum(jnp.maximum(count, _mesh.count(skeleton)), most)
+    )
 
 
 def _refined(model: Model, knots: Knots, tried: Attempt, goal: Array, most: Array) -> Knots:
@@ -111,7 +125,10 @@ def _refined(model: Model, knots: Knots, tried: Attempt, goal: Array, most: Arra
     evenly = widths / widths.sum()
     shares = errors / (errors.sum() + 1e-300) + 1e-2 * evenly
     errors = jnp.where(converged, errors / (goal * verdict.yardstick) + 1e-9 * evenly, 100 * shares)
-    flaws = jnp.maximum(verdict.unresolved, jnp.where(converged & (tried.gap < goal * verdict.yardstick), verdict.dips, 0))
+    flaws = jnp.maximum(
+        verdict.unresolved,
+        jnp.where(converged & (tried.gap < goal * verdict.yardstick), verdict.dips, 0),
+    )
     flaws = jnp.where(jnp.isnan(flaws), 2, flaws)
     errors += jnp.where(flaws > 1, 2 * jnp.minimum(flaws, 1e9) ** 0.3, 0)
     splittable: Float[Array, " intervals"] = widths > 64 * _mesh.resolution(model)

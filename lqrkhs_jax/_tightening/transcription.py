@@ -46,13 +46,21 @@ def transcribe(
         x, u = flows.features(plant, grid)
         width = grid.intervals.width[:, None, None]
         weights = (width * grid.weights)[..., None, None]
-        cost = _gram(u[..., :decisions], grid.sample(plant.R), weights) + (width == 0) * np.eye(decisions)
+        cost = _gram(u[..., :decisions], grid.sample(plant.R), weights) + (width == 0) * np.eye(
+            decisions
+        )
         cost = jnp.pad(cost, ((0, 0), (0, plant.n + 1), (0, plant.n + 1)))
         if plant.Q is not None:
             aim = 0.0 if plant.reference is None else grid.sample(plant.reference)[..., None]
-            cost += _gram(x - aim * np.eye(1, x.shape[-1], x.shape[-1] - 1), grid.sample(plant.Q), weights)
-        rows = tuple(_rows(group, grid, slacks(group, grid, x, u), relaxed) for group in groups(model))
-        return Stages(x[:, -1, -1], cost, rows, jnp.stack([u[:, 0, 0], u[:, -1, -1]], 1) if ends else None)
+            cost += _gram(
+                x - aim * np.eye(1, x.shape[-1], x.shape[-1] - 1), grid.sample(plant.Q), weights
+            )
+        rows = tuple(
+            _rows(group, grid, slacks(group, grid, x, u), relaxed) for group in groups(model)
+        )
+        return Stages(
+            x[:, -1, -1], cost, rows, jnp.stack([u[:, 0, 0], u[:, -1, -1]], 1) if ends else None
+        )
 
     return map_stages(lambda chunk: flows.on_grid(chunk, stages), live, intervals)
 
@@ -75,18 +83,25 @@ def slacks(group: Group, grid: Grid, x: Array, u: Array) -> Slacks:
 
 
 def coefficients(
-    group: Group, grid: Grid, nodal: Float[Array, "intervals nodes rows columns"], relaxed: Array | bool
+    group: Group,
+    grid: Grid,
+    nodal: Float[Array, "intervals nodes rows columns"],
+    relaxed: Array | bool,
 ) -> Float[Array, "intervals rows coefficients columns"]:
     def averaged() -> Array:
         with_atoms, smooth = (flows.along_nodes(table, nodal) for table in _averages(grid))
         D = group.matrix("D", grid.times)
         on_input = False if D is None else jnp.any(D != 0, (*range(D.ndim - 2), -1))[:, None]
-        return jnp.where(relaxed, jnp.where(on_input | group.soft, smooth, with_atoms), interpolated())
+        return jnp.where(
+            relaxed, jnp.where(on_input | group.soft, smooth, with_atoms), interpolated()
+        )
 
     def interpolated() -> Array:
         return flows.along_nodes(interpolant(grid), nodal)
 
-    result = interpolated() if relaxed is False else either(jnp.asarray(relaxed), averaged, interpolated)
+    result = (
+        interpolated() if relaxed is False else either(jnp.asarray(relaxed), averaged, interpolated)
+    )
     return jnp.swapaxes(result, 1, 2)
 
 
@@ -106,9 +121,13 @@ def _averages(grid: Grid) -> tuple[Array, Array]:
     """Linear densities with the two ends, and quadratic densities that add up to a constant."""
     s, weights = (x.reshape(len(x), -1) for x in (grid.s, grid.weights))
     linear, quadratic = (
-        (d + 1) * transpose(polynomials.bernstein(s, d)).repeat(2, axis=1) * weights[:, None] for d in (1, 2)
+        (d + 1) * transpose(polynomials.bernstein(s, d)).repeat(2, axis=1) * weights[:, None]
+        for d in (1, 2)
     )
-    first, last = (jnp.broadcast_to(np.eye(1, s.shape[1], k), (len(s), 1, s.shape[1])) for k in (0, grid.pieces * NODES - 1))
+    first, last = (
+        jnp.broadcast_to(np.eye(1, s.shape[1], k), (len(s), 1, s.shape[1]))
+        for k in (0, grid.pieces * NODES - 1)
+    )
     return jnp.concatenate([first, linear, last], axis=1), quadratic
 
 
@@ -120,7 +139,9 @@ def _rows(group: Group, grid: Grid, nodal: Slacks, relaxed: Array | bool) -> Row
     return Rows(matrix, limit, nodal.active, penalty)
 
 
-def _gram(values: Float[Array, "intervals pieces nodes rows columns"], metric: Array, weights: Array) -> Array:
+def _gram(
+    values: Float[Array, "intervals pieces nodes rows columns"], metric: Array, weights: Array
+) -> Array:
     flat = len(values), -1, values.shape[-1]
     weighted = weights * matmul(metric, values)
     return symmetric(matmul(transpose(values.reshape(flat)), weighted.reshape(flat)))
