@@ -7,6 +7,7 @@ import math
 
 import jax.numpy as jnp
 import jax.scipy.linalg
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
@@ -21,6 +22,11 @@ def transpose(matrix: Float[Array, "... i j"]) -> Float[Array, "... j i"]:
 
 def symmetric(matrix: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
     return (matrix + transpose(matrix)) / 2
+
+
+def stored(x: Float[Array, "..."]) -> Float[Array, "..."]:
+    """`x`, computed once. XLA repeats cheap arithmetic for every reader, but never a division."""
+    return x / lax.optimization_barrier(jnp.ones((), x.dtype))
 
 
 def matmul(a: Float[Array, "... i k"], b: Float[Array, "... k j"]) -> Float[Array, "... i j"]:
@@ -50,11 +56,13 @@ def eliminate(matrix: Float[Array, "n n ..."], count: int) -> Float[Array, "n n 
     Any batch axes come last, where they vectorise.
     """
     size, batch = len(matrix), (1,) * (matrix.ndim - 2)
-    rows, columns = (lax.broadcasted_iota(int, (size, size, *batch), axis) for axis in (0, 1))
+    index = np.arange(size)
     for j in range(min(count, size - 1)):
-        row = lax.slice_in_dim(matrix, j, j + 1, axis=0)
-        ratio = lax.slice_in_dim(matrix, j, j + 1, axis=1) * reciprocal(row[:, j : j + 1])
-        matrix = jnp.where(rows > j, jnp.where(columns == j, -ratio, matrix - ratio * row), matrix)
+        row, column = (lax.slice_in_dim(matrix, j, j + 1, axis=axis) for axis in (0, 1))
+        pivot, below = row[:, j : j + 1], (index > j).reshape(size, 1, *batch)
+        ratio = (below * column) / jnp.where(pivot > 0, pivot, jnp.inf)
+        kept = ~(below & (index == j).reshape(1, size, *batch))
+        matrix = kept * matrix - ratio * jnp.where((index == j).reshape(1, size, *batch), 1, row)
     return matrix
 
 

@@ -21,12 +21,13 @@ from jax.interpreters.partial_eval import dce_jaxpr_consts
 from jaxtyping import Array, Int, PyTree
 
 from ._linalg import LARGEST_REDUCTION
+from ._precision import is_traced
 
 CHUNK = 8
 
 # XLA hands other operations, and larger reductions, to libraries that one function cannot call.
 _INLINE = frozenset(
-    "abs add add_any and broadcast_in_dim clamp concatenate cond convert_element_type copy div "
+    "abs add add_any and optimization_barrier broadcast_in_dim clamp concatenate cond convert_element_type copy div "
     "dynamic_slice dynamic_update_slice eq exp ge gt integer_pow iota is_finite jit le log lt lt_to "
     "max min mul ne neg not or pad reshape rev rsqrt scan select_n sign slice split sqrt square "
     "squeeze stack stop_gradient sub transpose unstack while".split()
@@ -47,17 +48,17 @@ def kernel(fn: Callable[[], PyTree]) -> PyTree:
     closed, shapes = jax.make_jaxpr(fn, return_shape=True)()
     jaxpr, used, _ = dce_jaxpr_consts(closed.jaxpr, [True] * len(closed.jaxpr.outvars))
     constants = list(itertools.compress(closed.consts, used))
-    empty = {i: np.zeros(x.shape, x.dtype) for i, x in enumerate(constants) if x.size == 0}
+    known = {i: x for i, x in enumerate(constants) if not is_traced(x)}
+    known |= {i: np.zeros(x.shape, x.dtype) for i, x in enumerate(constants) if x.size == 0}
 
     def plain(*operands: Array) -> list[Array]:
         given = iter(operands)
-        filled = [empty[i] if i in empty else next(given) for i in range(len(jaxpr.constvars))]
+        filled = [known[i] if i in known else next(given) for i in range(len(jaxpr.constvars))]
         return jax.core.eval_jaxpr(jaxpr, filled)  # pyright: ignore[reportAttributeAccessIssue]
 
     def touching(*operands: Array) -> tuple[list[Array], Array]:
         # XLA aborts if it can optimise away every use of an argument, so each one is also read.
-        firsts = [x.ravel()[:1].astype(float) for x in operands]
-        return plain(*operands), jnp.concatenate(firsts)
+        return plain(*operands), sum(x[(0,) * x.ndim].astype(float) for x in operands)
 
     @jax.custom_batching.custom_vmap
     def fused(*operands: Array) -> list[Array]:
@@ -74,7 +75,7 @@ def kernel(fn: Callable[[], PyTree]) -> PyTree:
     differentiable = jax.custom_jvp(fused.__call__)
     # Under `vmap`, JAX assumes that a rule puts its batch axes where the function does.
     differentiable.defjvp(lambda xs, dxs: (differentiable(*xs), jax.jvp(plain, xs, dxs)[1]))
-    operands = [jnp.asarray(x) for x in constants if x.size]
+    operands = [x for i, x in enumerate(constants) if i not in known]
     run = differentiable if operands and _is_inline(jaxpr) else plain
     return jax.tree.unflatten(jax.tree.structure(shapes), run(*operands))
 
@@ -102,12 +103,12 @@ def scan_live(
     *,
     reverse: bool = False,
 ) -> PyTree:
-    """`scan` over the first `live` entries, so that padding costs nothing. Later outputs are zero.
+    """`lax.scan` over the first `live` entries, so that padding costs nothing. Later outputs are zero.
 
     It has no reverse derivative, unless `live` is None, which stands for every entry.
     """
     if live is None:
-        return scan(step, init, xs, reverse=reverse)
+        return lax.scan(step, init, xs, reverse=reverse)
     length = len(jax.tree.leaves(xs)[0])
     step = jax.jit(step, inline=True)  # so that it is traced once
 
@@ -124,12 +125,9 @@ def scan_live(
 
         return carry, jax.tree.map(put, state[1], y)
 
-    def loop() -> PyTree:
-        shapes = step.eval_shape(init, take(0))[1]
-        blank = jax.tree.map(lambda y: jnp.zeros((length, *y.shape), y.dtype), shapes)
-        return lax.fori_loop(0, live, body, (init, blank))
-
-    return kernel(loop)
+    shapes = step.eval_shape(init, take(0))[1]
+    blank = jax.tree.map(lambda y: jnp.zeros((length, *y.shape), y.dtype), shapes)
+    return lax.fori_loop(0, live, body, (init, blank))
 
 
 def map_live(fn: Callable[..., PyTree], live: Int[Array, ""] | None, *xs: PyTree) -> PyTree:
@@ -137,7 +135,7 @@ def map_live(fn: Callable[..., PyTree], live: Int[Array, ""] | None, *xs: PyTree
     if len(jax.tree.leaves(xs)[0]) == 1:
         result = kernel(lambda: fn(*jax.tree.map(lambda x: x[0], xs)))
         return jax.tree.map(lambda y: y[None], result)
-    return scan_live(lambda _, x: (None, fn(*x)), None, xs, live)[1]
+    return kernel(lambda: scan_live(lambda _, x: (None, fn(*x)), None, xs, live)[1])
 
 
 def padded_length(stages: int) -> int:

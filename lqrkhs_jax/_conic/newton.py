@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from .._linalg import eliminate, matvec, reciprocal, transpose
+from .._linalg import eliminate, matvec, reciprocal, stored, transpose
 from .._loops import chunk_length, chunked, map_live, unchunked
 from . import riccati
 from .cones import Coefficients, Pieces
@@ -77,8 +77,8 @@ class Block(NamedTuple):
     scale: Coefficients
 
     def invert(self, shortfall: Coefficients) -> Coefficients:
-        half = self.scale * sum(self.root[:, j] * row for j, row in enumerate(shortfall))
-        return sum((row * part for row, part in zip(self.root, half, strict=True)), start=0 * half)
+        half = stored(self.scale * (self.root * stored(shortfall)).sum(1))
+        return (self.root * half[:, None]).sum(0)
 
 
 class Factor(NamedTuple):
@@ -160,11 +160,11 @@ def factorise(scaled: Scaled, iterate: Iterate) -> Factor:
             inverse, identity = lifted.inverse(), np.eye(len(dual))[..., None]
             compliance = cone.compliance(pieces, inverse) * (1 + 4e-15 * identity)
             least = _LEAST_COMPLIANCE * lanes.size**2 / scaled.cost
-            reduced = eliminate(compliance + least * identity, len(dual))
-            root = reduced * np.tri(len(dual), k=-1)[..., None] + identity
-            scale = lanes.active * reciprocal(jnp.stack([reduced[j, j] for j in range(len(dual))]))
+            reduced = eliminate(stored(compliance + least * identity), len(dual))
+            root = stored(reduced * np.tri(len(dual), k=-1)[..., None] + identity)
+            scale = lanes.active * reciprocal(sum(reduced[j] * identity[j] for j in range(len(dual))))
             terms = [row[:, None] * (row * s) for row, s in zip(root, scale, strict=True)]
-            hessian += lanes.hessian(sum(terms[1:], terms[0]))
+            hessian += lanes.hessian(stored(sum(terms[1:], terms[0])))
             blocks.append(Block(lifted, inverse, root, scale))
         return tuple(blocks), hessian
 

@@ -13,7 +13,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from .._linalg import SMALL, eliminate, matmul, matvec, reciprocal
-from .._loops import scan_live
+from .._loops import kernel, scan_live
 from .program import Program, Unknowns
 
 _ROUNDING = 1e-15
@@ -49,7 +49,7 @@ def factorise(program: Program, hessian: Float[Array, "stages width width"]) -> 
         return result.value, result
 
     stages = program.dynamics, hessian
-    value, factors = scan_live(step, jnp.zeros((n, n)), stages, program.live, reverse=True)
+    value, factors = kernel(lambda: scan_live(step, jnp.zeros((n, n)), stages, program.live, reverse=True))
     if not any(program.free):
         return Factor(factors, None, jnp.ones(()))
     # What is left of a direction without curvature is rounding error, which must not be inverted.
@@ -78,12 +78,14 @@ def solve(
         w = jnp.concatenate([matvec(stage.gain.T, x) - correction, x])
         return matvec(dynamics[:, :-1], w), (w, slope + matvec(stage.value, handed))
 
-    stages = factor.stages, program.dynamics
-    slope, swept = scan_live(
-        backward, jnp.zeros(n), (*stages, gradient, defects), live, reverse=True
-    )
-    first = jnp.zeros(n) if factor.start is None else -factor.start.invert(slope)
-    w, costate = scan_live(forward, first, (*stages, defects, swept), live)[1]
+    def sweeps() -> tuple[Array, Array]:
+        stages = factor.stages, program.dynamics
+        inputs = *stages, gradient, defects
+        slope, swept = scan_live(backward, jnp.zeros(n), inputs, live, reverse=True)
+        first = jnp.zeros(n) if factor.start is None else -factor.start.invert(slope)
+        return scan_live(forward, first, (*stages, defects, swept), live)[1]
+
+    w, costate = kernel(sweeps)
     return w, costate if factor.start is None else costate.at[0].multiply(~np.array(program.free))
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from .._linalg import matmul, spectral_radius
+from .._linalg import matmul, spectral_radius, stored
 from .._loops import either, map_stages, scan
 from .._mesh import Knots, resolution
 from .._model.signals import Signal
@@ -47,7 +47,10 @@ class Intervals(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """The pieces of each interval, as shares of its width, and their nodes."""
+    """The pieces of each interval, as shares of its width, and their nodes.
+
+    Intervals that are one piece each share a single row of `edges`.
+    """
 
     intervals: Intervals
     edges: Float[Array, "intervals pieces+1"]
@@ -55,6 +58,10 @@ class Grid(NamedTuple):
     @property
     def pieces(self) -> int:
         return self.edges.shape[1] - 1
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.intervals.start), self.pieces, NODES
 
     @property
     def s(self) -> Float[Array, "intervals pieces nodes"]:
@@ -119,23 +126,21 @@ def on_grid(intervals: Intervals, fn: Callable[[Grid], PyTree]) -> PyTree:
 
 
 def whole(intervals: Intervals) -> Grid:
-    return Grid(intervals, jnp.broadcast_to(jnp.array([0.0, 1.0]), (len(intervals.start), 2)))
+    return Grid(intervals, jnp.array([[0.0, 1.0]]))
 
 
 def features(plant: Plant, grid: Grid) -> tuple[Array, Array]:
     """The state and the input at the nodes, as matrices that act on (v, x, 1)."""
     n, m, modes = plant.n, plant.m, polynomials.modes(grid.s)
-    u = (modes[..., None, :, None] * np.eye(m)[:, None]).reshape(*grid.s.shape, m, MODES * m)
-    forcing = (modes[..., None, :, None] * grid.sample(plant.B)[..., None, :]).reshape(
-        *grid.s.shape, n, -1
-    )
-    drift = 0.0 if plant.drift is None else grid.sample(plant.drift)[..., None]
-    rest = jnp.zeros((*grid.s.shape, n, n + 1)) + drift * np.eye(1, n + 1, n)
-    start = jnp.broadcast_to(
-        np.eye(n, MODES * m + n + 1, MODES * m), (len(grid.s), n, MODES * m + n + 1)
-    )
-    x = _respond(plant.A, grid, start, jnp.concatenate([forcing, rest], axis=-1))
-    return x, jnp.pad(u, [(0, 0)] * 4 + [(0, n + 1)])
+    decisions, columns = MODES * m, MODES * m + n + 1
+    u = (modes[..., None, :, None] * np.eye(m)[:, None]).reshape(*grid.s.shape, m, decisions)
+    u = jnp.pad(u, [(0, 0)] * 4 + [(0, n + 1)])
+    forcing = matmul(grid.sample(plant.B), u)
+    if plant.drift is not None:
+        forcing += grid.sample(plant.drift)[..., None] * np.eye(1, columns, columns - 1)
+    start = jnp.broadcast_to(np.eye(n, columns, decisions), (grid.shape[0], n, columns))
+    x = _respond(plant.A, grid, start, jnp.broadcast_to(forcing, (*grid.shape, n, columns)))
+    return x, jnp.broadcast_to(u, (*grid.shape, m, columns))
 
 
 def inputs(
@@ -158,7 +163,11 @@ def states(
 
 def along_nodes(
     table: Float[Array, "... rows nodes"], values: Float[Array, "... nodes i j"]
-) -> Array:
+) -> Float[Array, "... rows i j"]:
+    if table.size == math.prod(table.shape[-2:]):
+        # One product for all intervals, which is far faster than one for each.
+        table = table.reshape(table.shape[-2:])
+        return jnp.moveaxis(jnp.tensordot(table, values, (1, values.ndim - 3)), 0, -3)
     flat = matmul(table, values.reshape(*values.shape[:-2], -1))
     return flat.reshape(*flat.shape[:-1], *values.shape[-2:])
 
@@ -177,7 +186,7 @@ def _respond(A: Signal, grid: Grid, start: Array, forcing: Array) -> Array:
     forward = intervals.forward
     backward = forward[:, ::-1] if intervals.backward is None else intervals.backward
     pushes = intervals.width[:, None, None, None] * matmul(backward[:, 1:-1], forcing[:, 0])
-    total = matmul(backward[:, 0], start)[:, None] + along_nodes(polynomials.integration(), pushes)
+    total = stored(matmul(backward[:, 0], start)[:, None] + along_nodes(polynomials.integration(), pushes))
     is_first = (np.arange(NODES) == 0)[:, None, None]
     return jnp.where(is_first, start[:, None], matmul(forward, total))[:, None]
 
@@ -206,17 +215,14 @@ def _collocate(A: Signal, grid: Grid, start: Array, forcing: Array) -> Array:
 
 def _taylor_terms(matrix: Float[Array, "n n"]) -> Float[Array, "terms nodes n n"]:
     """Those of exp((s − ½) matrix)."""
-    powers = scan(lambda p, _: (matmul(p, matrix), p), jnp.eye(len(matrix)), jnp.zeros(_TERMS))[1]
-    factors = [(polynomials.nodes() - 0.5) ** j / math.factorial(j) for j in range(_TERMS)]
-    return jnp.stack(factors)[..., None, None] * powers[:, None]
+    powers = scan(lambda p, _: (matmul(p, matrix), p), jnp.eye(len(matrix)), np.zeros(_TERMS))[1]
+    return polynomials.centred_powers(_TERMS)[..., None, None] * powers[:, None]
 
 
-def _exponentials(
-    terms: Float[Array, "terms nodes n n"], span: Float[Array, " intervals"]
-) -> Array:
-    return along_nodes(
-        jnp.stack([span**j for j in range(_TERMS)], axis=1), terms.reshape(_TERMS, NODES, -1)
-    ).reshape(len(span), *terms.shape[1:])
+def _exponentials(terms: Float[Array, "terms nodes n n"], span: Float[Array, " intervals"]) -> Array:
+    exponents = np.arange(_TERMS)
+    digits = [jnp.where(exponents >> j & 1, span[:, None] ** 2**j, 1) for j in range(5)]
+    return jnp.tensordot(math.prod(digits), terms, 1)
 
 
 def _transitions(

@@ -136,11 +136,10 @@ def _symmetric(grid: Grid, signal: Signal) -> Array:
     return symmetric(grid.sample(signal))
 
 
-def _tail(values: Float[Array, "intervals pieces nodes ..."]) -> Float[Array, "intervals ..."]:
+def _tail(values: Float[Array, "intervals pieces nodes i j"]) -> Float[Array, "intervals i j"]:
     """An estimate of the error of the polynomials through `values`."""
-    flat = values.reshape(*values.shape[:3], -1)
-    last = abs(matmul(polynomials.to_chebyshev()[-2:], flat))
-    return (last[:, :, 0] / 8 + last[:, :, 1]).max(1).reshape(len(values), *values.shape[3:])
+    last = abs(along_nodes(polynomials.to_chebyshev()[-2:], values))
+    return (last[:, :, 0] / 8 + last[:, :, 1]).max(1)
 
 
 def _state_error(
@@ -152,7 +151,7 @@ def _state_error(
     slope_error += matvec(misfits.of(plant.A, (n, n)), x_size) + matvec(
         misfits.of(plant.B, (n, m)), u_size
     )
-    error = _tail(x) + width * slope_error / 4
+    error = _tail(x[..., None])[..., 0] + width * slope_error / 4
     if intervals.error is not None:
         error += matvec(intervals.error, x_size)
     # A state that is zero only because its terms cancel shows their rounding errors.
@@ -169,14 +168,14 @@ def _row_report(
     nodal, count = slacks(group, grid, x[..., None], u[..., None]), len(x)
     values = transpose(nodal.values)
     slack = group.signs * (values - nodal.limits)
-    basis = polynomials.bernstein(grid.s.reshape(count, -1), COEFFICIENTS - 1)
+    s = grid.s.reshape(len(grid.s), -1)
+    basis = polynomials.bernstein(s, COEFFICIENTS - 1)
     remainder = slack - along_nodes(basis, along_nodes(interpolant(grid), slack))
     shape = matvec(basis, bulge_shape(grid.intervals))[..., None, None]
     size = jnp.where(nodal.active, jnp.maximum(abs(values), abs(nodal.limits)).max(1), 0)
 
     past_layer = (
-        grid.s.reshape(count, -1)
-        >= polynomials.contacts()[1, 0] * has_layer(grid.intervals)[:, None]
+        s >= polynomials.contacts()[1, 0] * has_layer(grid.intervals)[:, None]
     )
     ratios = (-remainder - 1e-10 * size[:, None]) / jnp.maximum(shape, 1e-3)
     need = jnp.max(jnp.where(past_layer[..., None, None], ratios, 0), axis=1, initial=0)
@@ -189,7 +188,7 @@ def _row_report(
     )
     covered = remainder + along_nodes(basis, jnp.moveaxis(floors, -1, 1))
     gaps = (_floor(by_piece(y)) - doubt[:, None, None] for y in (covered, slack))
-    weights = grid.weights.reshape(count, -1, 1, 1)
+    weights = grid.weights.reshape(*s.shape, 1, 1)
     means = (jnp.sum(weights * jnp.maximum(sign * slack, 0), 1) for sign in (1, -1))
     return RowReport(size, need, doubt, *_worst_gaps(*gaps, by_piece(shape)), *means)
 
@@ -270,7 +269,7 @@ def _stationarity(model: Model, grid: Grid, gradient: Array, opposing: Array) ->
 
 def _input_ceiling(model: Model, grid: Grid) -> Float[Array, "intervals pieces nodes m"]:
     """The largest magnitude of each input that the hard rows on it alone allow."""
-    none = jnp.full((*grid.s.shape, model.plant.m), jnp.inf)
+    none = jnp.full((*grid.shape, model.plant.m), jnp.inf)
     hard = [group for group in groups(model) if not group.soft]
     if not hard or (D := hard[0].matrix("D", grid.times)) is None:
         return none

@@ -21,9 +21,9 @@ COEFFICIENTS = 6
 _CONTACT_NODES = [0, 3, 5, 8, 10, 13]
 
 
-def _table(build: Callable[[], np.ndarray]) -> Callable[[], Array]:
+def _table(build: Callable[..., np.ndarray]) -> Callable[..., Array]:
     cached = functools.cache(build)
-    return functools.wraps(build)(lambda: jnp.asarray(np.array(cached())))
+    return functools.wraps(build)(lambda *args: jnp.asarray(np.array(cached(*args))))
 
 
 def _nodes() -> np.ndarray:
@@ -58,6 +58,12 @@ def integration() -> np.ndarray:
     """From values at the Gauss nodes to the integral from 0 to each node."""
     table = legendre.legval(2 * _nodes() - 1, legendre.legint(_from_gauss(), lbnd=-1, scl=0.5)).T
     return table * (_nodes() > 0)[:, None]
+
+
+@_table
+def centred_powers(count: int) -> np.ndarray:
+    """(s − ½)ʲ / j! at the nodes."""
+    return np.stack([(_nodes() - 0.5) ** j / math.factorial(j) for j in range(count)])
 
 
 @_table

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._conic.program import Rows
 from .._linalg import matmul, symmetric, transpose
-from .._loops import either, map_stages
+from .._loops import map_stages
 from .._model.standard import Model
 from . import flows, polynomials
 from .assembly import Stages
@@ -88,21 +88,18 @@ def coefficients(
     nodal: Float[Array, "intervals nodes rows columns"],
     relaxed: Array | bool,
 ) -> Float[Array, "intervals rows coefficients columns"]:
-    def averaged() -> Array:
-        with_atoms, smooth = (flows.along_nodes(table, nodal) for table in _averages(grid))
-        D = group.matrix("D", grid.times)
-        on_input = False if D is None else jnp.any(D != 0, (*range(D.ndim - 2), -1))[:, None]
-        return jnp.where(
-            relaxed, jnp.where(on_input | group.soft, smooth, with_atoms), interpolated()
-        )
-
-    def interpolated() -> Array:
-        return flows.along_nodes(interpolant(grid), nodal)
-
-    result = (
-        interpolated() if relaxed is False else either(jnp.asarray(relaxed), averaged, interpolated)
-    )
-    return jnp.swapaxes(result, 1, 2)
+    table = interpolant(grid)
+    if relaxed is False:
+        return jnp.swapaxes(flows.along_nodes(table, nodal), 1, 2)
+    with_atoms, smooth = _averages(grid)
+    D = group.matrix("D", grid.times)
+    if group.soft or D is None:
+        table = jnp.where(relaxed, smooth.repeat(2, axis=-2) if group.soft else with_atoms, table)
+        return jnp.swapaxes(flows.along_nodes(table, nodal), 1, 2)
+    table = jnp.concatenate([jnp.where(relaxed, with_atoms, table), smooth], axis=-2)
+    first, second = jnp.split(flows.along_nodes(table, nodal), [COEFFICIENTS], axis=1)
+    on_input = jnp.any(D != 0, (*range(D.ndim - 2), -1))[:, None]
+    return jnp.swapaxes(jnp.where(relaxed & on_input, second.repeat(2, axis=1), first), 1, 2)
 
 
 def interpolant(grid: Grid) -> Float[Array, "... coefficients nodes"]:
@@ -118,17 +115,15 @@ def interpolant(grid: Grid) -> Float[Array, "... coefficients nodes"]:
 
 
 def _averages(grid: Grid) -> tuple[Array, Array]:
-    """Linear densities with the two ends, and quadratic densities that add up to a constant."""
-    s, weights = (x.reshape(len(x), -1) for x in (grid.s, grid.weights))
+    """Linear densities between atoms at the two ends, and quadratic densities without atoms."""
+    s, weights = (x.reshape(*x.shape[:-2], -1) for x in (grid.s, grid.weights))
     linear, quadratic = (
-        (d + 1) * transpose(polynomials.bernstein(s, d)).repeat(2, axis=1) * weights[:, None]
-        for d in (1, 2)
+        (degree + 1) * transpose(polynomials.bernstein(s, degree)) * weights[..., None, :]
+        for degree in (1, 2)
     )
-    first, last = (
-        jnp.broadcast_to(np.eye(1, s.shape[1], k), (len(s), 1, s.shape[1]))
-        for k in (0, grid.pieces * NODES - 1)
-    )
-    return jnp.concatenate([first, linear, last], axis=1), quadratic
+    atoms = np.zeros((COEFFICIENTS, s.shape[-1]))
+    atoms[0, 0] = atoms[-1, -1] = 1
+    return atoms + jnp.pad(linear.repeat(2, axis=1), ((0, 0), (1, 1), (0, 0))), quadratic
 
 
 def _rows(group: Group, grid: Grid, nodal: Slacks, relaxed: Array | bool) -> Rows:
