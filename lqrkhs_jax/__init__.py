@@ -1,5 +1,8 @@
 """Continuous-time linear-quadratic control, with constraints that hold at every instant."""
 
+from ._batch import solve_batch as solve_batch
+from ._certify import Certificate as Certificate
+from ._certify import certify as certify
 from ._kernel.kernel import Kernel as Kernel
 from ._kernel.likelihood import log_likelihood as log_likelihood
 from ._kernel.riccati import riccati as riccati
@@ -14,5 +17,6 @@ from ._model.system import System as System
 from ._results import RESULTS as RESULTS
 from ._results import SolveError as SolveError
 from ._solution import Solution as Solution
+from ._solve import initial_state as initial_state
 from ._solve import solve as solve
 from ._tightening.cones import Cones as Cones

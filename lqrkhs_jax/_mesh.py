@@ -23,10 +23,18 @@ def resolution(model: Model) -> Float[Array, ""]:
 
 def named_times(model: Model) -> Float[Array, " named"]:
     """Unsorted, and clipped to the horizon. Of equal times, the first moves their knot."""
+    return jnp.clip(join(_named(model)), model.t0, model.t1)
+
+
+def named_count(model: Model) -> int:
+    return sum(map(np.size, _named(model)))
+
+
+def _named(model: Model) -> list[Array]:
     bounds = sorted(model.bounds, key=lambda bound: bound.D is None)
     edges = [time for bound in bounds for time in bound.during or ()]
     events = [event.t for event in (*model.pins, *model.observations, *model.losses)]
-    return jnp.clip(join([model.break_times(), *edges, *events]), model.t0, model.t1)
+    return [*model.break_arrays(), *edges, *events]
 
 
 def search(knots: Knots, t: Array, side: str = "left") -> Int[Array, "..."]:

@@ -15,6 +15,7 @@ from ._conic.implicit import differentiable
 from ._conic.lanes import unpack
 from ._conic.program import Iterate, Program
 from ._loops import padded_length, sequential_batches
+from ._memory import LIMIT, bytes_needed, check_size
 from ._model.faults import NOT_FINITE, Faults, checks, first_fault
 from ._model.problem import Problem
 from ._model.signals import Numbers, as_numbers
@@ -31,6 +32,7 @@ from ._tightening.warm import State
 DEFAULT_INTERVALS = 128
 """The cap on `intervals` under tracing, and the first one that is tried otherwise."""
 _LARGER_CAPS = (1024, 8192)
+_MAX_STEPS = 200
 _CONES = Cones()
 
 
@@ -52,7 +54,7 @@ def solve(
     tightening: AbstractTightening = _CONES,
     warm_start: State | None = None,
     smoothing: Numbers = 0.0,
-    max_steps: int = 200,
+    max_steps: int = _MAX_STEPS,
     throw: bool = True,
 ) -> Solution:
     """Finds a trajectory that keeps every bound at every instant, at nearly the least cost.
@@ -69,47 +71,62 @@ def solve(
         max_steps: The most interior-point steps on any one mesh.
         throw: Whether a failure raises. Otherwise look at `result`.
     """
-    model = standardise(problem)
-    options = _options(model, tightening, knots, rtol, smoothing, max_steps, warm_start)
-    if intervals is not None and (not isinstance(intervals, int | np.integer) or intervals < 1):
-        raise ValueError(f"`intervals` must be a positive Python integer, not {intervals!r}.")
-    if intervals is not None and knots is not None:
-        raise ValueError(
-            "`intervals` caps the search for a mesh, which `knots` skips. Give only one."
-        )
-    cap = int(intervals or DEFAULT_INTERVALS)
-    solution = _solve(model, options, cap=cap)
-    if is_traced(solution):
-        return _checked(solution) if throw else solution
+    model, options, chosen = prepare(
+        problem,
+        rtol=rtol,
+        intervals=intervals,
+        knots=knots,
+        tightening=tightening,
+        warm_start=warm_start,
+        smoothing=smoothing,
+        max_steps=max_steps,
+    )
+    solution = solve_prepared(model, options, cap=chosen or DEFAULT_INTERVALS)
+    if is_traced(solution.cost):
+        return checked(solution) if throw else solution
     if knots is None:
-        for cap in _LARGER_CAPS if intervals is None else ():
-            if not _wants_more(solution):
-                break
-            solution = _solve(model, options, cap=cap)
+        for cap in () if chosen else _LARGER_CAPS:
+            if _wants_more(solution) and bytes_needed(model, cap) <= LIMIT:
+                solution = solve_prepared(model, options, cap=cap)
         solution = _trimmed(solution)
-    if _result(solution) != "successful":
-        misuse = solution.faults.found and NOT_FINITE not in solution.message
-        if throw or misuse:
-            raise (ValueError if solution.faults.found else SolveError)(solution.message)
+    raise_if_failed(solution, throw=throw)
     return solution
 
 
-def _options(
-    model: Model,
-    tightening: Any,
-    knots: Any,
-    rtol: Any,
-    smoothing: Any,
-    max_steps: Any,
-    warm_start: Any,
-) -> _Options:
+def initial_state(
+    problem: Problem, knots: Numbers, *, tightening: AbstractTightening = _CONES
+) -> State:
+    """A `warm_start` that starts cold, shaped like the `state` of a solve with these `knots`."""
+    model, options, _ = prepare(problem, knots=knots, tightening=tightening)
+    shapes = solve_prepared.eval_shape(model, options, cap=DEFAULT_INTERVALS).state
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+
+
+def prepare(
+    problem: Problem,
+    *,
+    rtol: Any = 1e-4,
+    intervals: Any = None,
+    knots: Any = None,
+    tightening: Any = _CONES,
+    warm_start: Any = None,
+    smoothing: Any = 0.0,
+    max_steps: Any = _MAX_STEPS,
+) -> tuple[Model, _Options, int | None]:
+    """Checks the arguments of `solve`. The last result is the cap on intervals, if one is given."""
+    model, knots = standardise(problem), as_numbers("knots", knots)
     if not isinstance(tightening, AbstractTightening):
         raise TypeError(
             "`tightening` must be `Cones()`, `Ball()` or `Pointwise()`, with the brackets."
         )
     if not isinstance(warm_start, State | None):
         raise TypeError("`warm_start` must be a solution's `state`, or come from `initial_state`.")
-    knots = as_numbers("knots", knots)
+    if intervals is not None and (not isinstance(intervals, int | np.integer) or intervals < 1):
+        raise ValueError(f"`intervals` must be a positive Python integer, not {intervals!r}.")
+    if intervals is not None and knots is not None:
+        raise ValueError(
+            "`intervals` caps the search for a mesh, which `knots` skips. Give only one."
+        )
     if knots is not None and (np.ndim(knots) != 1 or len(knots) < 2):
         raise ValueError(
             "`knots` must be a vector of at least two times, such as `linspace(0, 1, 33)`."
@@ -119,13 +136,14 @@ def _options(
             raise ValueError(f"`{name}` must be a single number.")
     sharp = not is_traced(smoothing) and smoothing == 0
     smoothing = None if sharp else as_numbers("smoothing", smoothing)
-    return _Options(
-        tightening.checked(model), knots, as_numbers("rtol", rtol), smoothing, max_steps, warm_start
-    )
+    rtol, cap = as_numbers("rtol", rtol), intervals and int(intervals)
+    options = _Options(tightening.checked(model), knots, rtol, smoothing, max_steps, warm_start)
+    check_size(model, knot_count(model, options, cap or DEFAULT_INTERVALS) - 1)
+    return model, options, cap
 
 
 @functools.partial(jax.jit, static_argnames="cap")
-def _solve(model: Model, options: _Options, *, cap: int) -> Solution:
+def solve_prepared(model: Model, options: _Options, *, cap: int) -> Solution:
     outcome, faults = _find(*lax.stop_gradient((model, options)), cap=cap)
     return _finish(model, options._replace(warm_start=None), outcome, faults, cap=cap)
 
@@ -138,7 +156,7 @@ def _find(model: Model, options: _Options, *, cap: int) -> tuple[Outcome, Faults
         tests["`max_steps` must be positive."] = options.max_steps > 0
         if options.smoothing is not None:
             tests["`smoothing` must be positive, or a plain 0.0 for none."] = options.smoothing > 0
-        capacity = padded_length(_knot_count(model, options, cap) - 1)
+        capacity = padded_length(knot_count(model, options, cap) - 1)
         if options.knots is None:
             knots = _mesh.skeleton(model, capacity)
             most = _mesh.count(knots) - 1 + cap
@@ -160,7 +178,7 @@ def _find(model: Model, options: _Options, *, cap: int) -> tuple[Outcome, Faults
 def _finish(
     model: Model, options: _Options, outcome: Outcome, faults: Faults, *, cap: int
 ) -> Solution:
-    result, count = outcome.result, _knot_count(model, options, cap)
+    result, count = outcome.result, knot_count(model, options, cap)
     solved = (result == RESULTS.successful) | (result == RESULTS.inaccurate)
     exists = solved | (result == RESULTS.not_unique)
     parameters = model, tightening, _ = gated(
@@ -194,10 +212,10 @@ def _program(parameters: PyTree, knots: _mesh.Knots) -> Program:
     return tightening.program(model, _mesh.moving(model, knots), smoothing)
 
 
-def _knot_count(model: Model, options: _Options, cap: int) -> int:
+def knot_count(model: Model, options: _Options, cap: int) -> int:
     if options.knots is not None:
         return len(options.knots)
-    return cap + _mesh.named_times(model).size + 1
+    return cap + _mesh.named_count(model) + 1
 
 
 def _multipliers(model: Model, iterate: Iterate, outcome: Outcome, count: int) -> tuple[Array, ...]:
@@ -214,8 +232,17 @@ def _multipliers(model: Model, iterate: Iterate, outcome: Outcome, count: int) -
     return tuple(found[index] for index in range(len(found)))
 
 
-def _checked(solution: Solution) -> Solution:
+def checked(solution: Solution) -> Solution:
+    """Raises when compiled code meets a failure."""
     return solution.result.error_if(solution, solution.result != RESULTS.successful)
+
+
+def raise_if_failed(solution: Solution, *, throw: bool) -> None:
+    """Misuse raises even without `throw`. A NaN does not, because it may be the data's fault."""
+    if _result(solution) == "successful":
+        return
+    if throw or solution.faults.found and NOT_FINITE not in solution.message:
+        raise (ValueError if solution.faults.found else SolveError)(solution.message)
 
 
 def _result(solution: Solution) -> str:

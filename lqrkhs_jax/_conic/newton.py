@@ -162,7 +162,9 @@ def factorise(scaled: Scaled, iterate: Iterate) -> Factor:
             least = _LEAST_COMPLIANCE * lanes.size**2 / scaled.cost
             reduced = eliminate(stored(compliance + least * identity), len(dual))
             root = stored(reduced * np.tri(len(dual), k=-1)[..., None] + identity)
-            scale = lanes.active * reciprocal(sum(reduced[j] * identity[j] for j in range(len(dual))))
+            scale = lanes.active * reciprocal(
+                sum(reduced[j] * identity[j] for j in range(len(dual)))
+            )
             terms = [row[:, None] * (row * s) for row, s in zip(root, scale, strict=True)]
             hessian += lanes.hessian(stored(sum(terms[1:], terms[0])))
             blocks.append(Block(lifted, inverse, root, scale))

@@ -49,7 +49,9 @@ def factorise(program: Program, hessian: Float[Array, "stages width width"]) -> 
         return result.value, result
 
     stages = program.dynamics, hessian
-    value, factors = kernel(lambda: scan_live(step, jnp.zeros((n, n)), stages, program.live, reverse=True))
+    value, factors = kernel(
+        lambda: scan_live(step, jnp.zeros((n, n)), stages, program.live, reverse=True)
+    )
     if not any(program.free):
         return Factor(factors, None, jnp.ones(()))
     # What is left of a direction without curvature is rounding error, which must not be inverted.

@@ -105,7 +105,10 @@ class Model(eqx.Module):
 
     def break_times(self) -> Float[Array, " breaks"]:
         """Every declared jump or kink, unsorted and perhaps outside the horizon."""
-        return join([*jax.tree.leaves(self.breaks), *(s.breaks for s in signals_in(self))])
+        return join(self.break_arrays())
+
+    def break_arrays(self) -> list[Array]:
+        return jax.tree.leaves((self.breaks, [signal.breaks for signal in signals_in(self)]))
 
 
 def signals_in(tree: PyTree) -> list[Signal]:
@@ -113,8 +116,8 @@ def signals_in(tree: PyTree) -> list[Signal]:
     return [node for node in nodes if isinstance(node, Signal)]
 
 
-def join(times: list[Array | None]) -> Float[Array, " times"]:
-    return jnp.concatenate([jnp.zeros(0), *(jnp.ravel(t) for t in times if t is not None)])
+def join(times: list[Array]) -> Float[Array, " times"]:
+    return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, times)])
 
 
 def standardise(problem: Problem) -> Model:

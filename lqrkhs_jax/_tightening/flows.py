@@ -186,7 +186,9 @@ def _respond(A: Signal, grid: Grid, start: Array, forcing: Array) -> Array:
     forward = intervals.forward
     backward = forward[:, ::-1] if intervals.backward is None else intervals.backward
     pushes = intervals.width[:, None, None, None] * matmul(backward[:, 1:-1], forcing[:, 0])
-    total = stored(matmul(backward[:, 0], start)[:, None] + along_nodes(polynomials.integration(), pushes))
+    total = stored(
+        matmul(backward[:, 0], start)[:, None] + along_nodes(polynomials.integration(), pushes)
+    )
     is_first = (np.arange(NODES) == 0)[:, None, None]
     return jnp.where(is_first, start[:, None], matmul(forward, total))[:, None]
 
@@ -219,7 +221,9 @@ def _taylor_terms(matrix: Float[Array, "n n"]) -> Float[Array, "terms nodes n n"
     return polynomials.centred_powers(_TERMS)[..., None, None] * powers[:, None]
 
 
-def _exponentials(terms: Float[Array, "terms nodes n n"], span: Float[Array, " intervals"]) -> Array:
+def _exponentials(
+    terms: Float[Array, "terms nodes n n"], span: Float[Array, " intervals"]
+) -> Array:
     exponents = np.arange(_TERMS)
     digits = [jnp.where(exponents >> j & 1, span[:, None] ** 2**j, 1) for j in range(5)]
     return jnp.tensordot(math.prod(digits), terms, 1)

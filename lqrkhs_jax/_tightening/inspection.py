@@ -174,9 +174,7 @@ def _row_report(
     shape = matvec(basis, bulge_shape(grid.intervals))[..., None, None]
     size = jnp.where(nodal.active, jnp.maximum(abs(values), abs(nodal.limits)).max(1), 0)
 
-    past_layer = (
-        s >= polynomials.contacts()[1, 0] * has_layer(grid.intervals)[:, None]
-    )
+    past_layer = s >= polynomials.contacts()[1, 0] * has_layer(grid.intervals)[:, None]
     ratios = (-remainder - 1e-10 * size[:, None]) / jnp.maximum(shape, 1e-3)
     need = jnp.max(jnp.where(past_layer[..., None, None], ratios, 0), axis=1, initial=0)
 

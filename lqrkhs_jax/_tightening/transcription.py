@@ -92,6 +92,10 @@ def coefficients(
     if relaxed is False:
         return jnp.swapaxes(flows.along_nodes(table, nodal), 1, 2)
     with_atoms, smooth = _averages(grid)
+    if grid.pieces > 1:
+        # An atom on a fast state calls for an impulse of input, which would spoil the bound.
+        layered = has_layer(grid.intervals)[:, None, None]
+        with_atoms = jnp.where(layered, with_atoms[:, [1, 1, 2, 3, 4, 4]], with_atoms)
     D = group.matrix("D", grid.times)
     if group.soft or D is None:
         table = jnp.where(relaxed, smooth.repeat(2, axis=-2) if group.soft else with_atoms, table)

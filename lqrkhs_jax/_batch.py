@@ -1,0 +1,222 @@
+"""Sweeps: many problems of one shape, in chunks, over every device."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, PyTree
+from tqdm.auto import tqdm
+
+from ._loops import chunked, on_cpu, padded_length, unchunked
+from ._memory import bytes_needed
+from ._model.problem import Problem
+from ._precision import is_traced
+from ._results import RESULTS, SolveError
+from ._solution import Solution
+from ._solve import DEFAULT_INTERVALS, checked, knot_count, prepare, raise_if_failed, solve_prepared
+
+_CHUNK_BYTES = {True: 2**29, False: 2**33}
+"""For each device, on a CPU and elsewhere."""
+_MOST_LOOPS = 4
+"""Each loop that shares a CPU's cores is compiled separately."""
+
+
+def solve_batch(
+    problems: Problem,
+    in_axes: PyTree = 0,
+    *,
+    chunk_size: int | None = None,
+    progress: bool = False,
+    throw: bool = True,
+    **options: Any,
+) -> Solution:
+    """Solves a batch of problems. Every array in the result has the batch as its first axis.
+
+    Args:
+        problems: One `Problem` whose arrays hold a batch.
+        in_axes: Where the batch is. An integer means that axis of every array. A list of names,
+            such as `["x0", "system.A", "constraints[0].upper"]`, means the first axis of those
+            alone. A pytree of integers and `None` works as in `jax.vmap`.
+        chunk_size: How many members are in memory at once. By default, as many as fit a budget.
+        progress: Whether to show a progress bar, outside JAX transformations.
+        throw: Whether any member's failure raises.
+        **options: Those of `solve`. `knots` and `warm_start` may have the batch as a first axis.
+    """
+    if chunk_size is not None and chunk_size < 1:
+        raise ValueError(f"`chunk_size` must be positive, not {chunk_size}.")
+    varying, shared, cap = _split(problems, in_axes, options)
+    size, devices = len(jax.tree.leaves(varying)[0]), len(jax.devices())
+    model, prepared = eqx.combine(jax.tree.map(lambda x: x[0], varying), shared)
+    affordable = devices * max(
+        _CHUNK_BYTES[on_cpu()] // bytes_needed(model, knot_count(model, prepared, cap)), 1
+    )
+    chunks = -(-size // (chunk_size or affordable))
+    if progress and chunk_size is None:
+        chunks = max(chunks, min(20, size // 64))
+    length = -(-size // chunks)
+    loops = min(_MOST_LOOPS, (os.cpu_count() or 1) // devices, length // 64) if on_cpu() else 1
+    sweep = functools.partial(_sweep, cap=cap, loops=max(loops, 1))
+
+    if is_traced((varying, shared, jax.device_put(0))):
+        blocks = chunked(_padded(varying, chunks * length), length)
+        solutions = unchunked(lax.map(lambda block: sweep(block, shared), blocks))
+        solutions = solutions[:size]
+        return checked(solutions) if throw else solutions
+
+    parts = []
+    with tqdm(total=size, disable=not progress, unit="problem") as bar:
+        for start in range(0, size, length):
+            block = jax.tree.map(lambda x, start=start: x[start : start + length], varying)
+            part, count = sweep(_padded(block, length), shared), min(length, size - start)
+            part = part if count == length else part[:count]
+            used = padded_length(int(part.stats["intervals"].max()))
+            parts.append(part if prepared.knots is not None else _resized(part, used))
+            bar.update(count)
+    if prepared.knots is None:
+        longest = max(part.path.w.shape[1] for part in parts)
+        parts = [_resized(part, longest) for part in parts]
+    solutions = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
+    failed = np.flatnonzero(np.asarray(solutions.result != RESULTS.successful))
+    if throw and failed.size:
+        try:
+            raise_if_failed(solutions[failed[0]], throw=True)
+        except (SolveError, ValueError) as error:
+            summary = f"{failed.size} of {size} problems failed, first number {failed[0]}."
+            raise type(error)(f"{summary} {error}") from None
+    return solutions
+
+
+def _split(
+    problems: Problem, in_axes: PyTree, options: dict[str, Any]
+) -> tuple[PyTree, PyTree, int]:
+    """The standard form of the members, as the arrays that vary and those that are shared."""
+    if not isinstance(problems, Problem):
+        raise TypeError(
+            f"`problems` must be one `Problem` that holds a batch, not {type(problems).__name__}. "
+            "Build it with `jax.vmap`, or stack a list with `jax.tree.map`."
+        )
+    knots, state = options.get("knots"), options.get("warm_start")
+    own = {"knots": knots} if np.ndim(knots) == 2 else {}
+    own |= {"warm_start": state} if np.ndim(getattr(state, "level", 0)) else {}
+    leaves, structure = jax.tree.flatten(problems)
+    axes = _axes(problems, in_axes)
+    batch = {i: jnp.moveaxis(leaves[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
+    common, found = {id(leaf) for leaf in jax.tree.leaves((problems, options))}, []
+
+    def member(batch: dict[int, Array], own: dict[str, Any]) -> PyTree:
+        problem = jax.tree.unflatten(
+            structure, [batch.get(i, leaf) for i, leaf in enumerate(leaves)]
+        )
+        model, prepared, cap = prepare(problem, **(options | own))
+        varying, shared = eqx.partition(
+            (model, prepared), lambda x: is_traced(x) and id(x) not in common
+        )
+        found.extend([shared, cap or DEFAULT_INTERVALS])
+        return varying
+
+    return jax.vmap(member)(batch, own), found[0], found[1]
+
+
+def _axes(problems: Problem, in_axes: PyTree) -> list[int | None]:
+    named = [
+        (jax.tree_util.keystr(path)[1:], leaf) for path, leaf in jax.tree.leaves_with_path(problems)
+    ]
+    if isinstance(in_axes, int):
+        axes = [in_axes if eqx.is_array(leaf) else None for _, leaf in named]
+    elif isinstance(in_axes, list | tuple | str):
+        wanted = [in_axes] if isinstance(in_axes, str) else in_axes
+
+        def covers(prefix: str, name: str) -> bool:
+            return f"{name}.".startswith((f"{prefix}.", f"{prefix}["))
+
+        for prefix in wanted:
+            if not any(covers(prefix, name) and eqx.is_array(leaf) for name, leaf in named):
+                arrays = [name for name, leaf in named if eqx.is_array(leaf)]
+                raise ValueError(
+                    f"`in_axes` names {prefix!r}, but the problem's arrays are {arrays}."
+                )
+        axes = [
+            0 if eqx.is_array(x) and any(covers(p, name) for p in wanted) else None
+            for name, x in named
+        ]
+    else:
+        spread = jax.tree.map(
+            lambda axis, node: [axis] * len(jax.tree.leaves(node)),
+            in_axes,
+            problems,
+            is_leaf=lambda x: x is None,
+        )
+        axes = jax.tree.leaves(spread, is_leaf=lambda x: x is None)
+    sizes = {
+        name: np.shape(leaf)[axis] if -np.ndim(leaf) <= axis < np.ndim(leaf) else None
+        for (name, leaf), axis in zip(named, axes, strict=True)
+        if axis is not None
+    }
+    if len(set(sizes.values())) != 1 or not all(sizes.values()):
+        raise ValueError(
+            f"The batch axes must have one positive size, but have {sizes}. Name the arrays that "
+            'vary, as in `in_axes=["x0"]`.'
+        )
+    return axes
+
+
+@functools.partial(jax.jit, static_argnames=("cap", "loops"))
+def _sweep(varying: PyTree, shared: PyTree, *, cap: int, loops: int) -> Solution:
+    def on_device(varying: PyTree, shared: PyTree) -> Solution:
+        members = jax.vmap(lambda member: solve_prepared(*eqx.combine(member, shared), cap=cap))
+        return _side_by_side(members, varying, loops)
+
+    size, mesh = len(jax.tree.leaves(varying)[0]), Mesh(np.array(jax.devices()), ("members",))
+    varying = _padded(varying, size + -size % (mesh.size * loops))
+    if mesh.size == 1:
+        return on_device(varying, shared)[:size]
+    split, whole = PartitionSpec("members"), PartitionSpec()
+    spread = jax.shard_map(
+        on_device, mesh=mesh, in_specs=(split, whole), out_specs=split, check_vma=False
+    )
+    return lax.with_sharding_constraint(spread(varying, shared), NamedSharding(mesh, whole))[:size]
+
+
+def _side_by_side(fn: Callable[[PyTree], PyTree], batch: PyTree, loops: int) -> PyTree:
+    """Independent calls, which XLA runs on different cores. Each takes every so-many-th member."""
+    results = [fn(jax.tree.map(lambda x, i=i: x[i::loops], batch)) for i in range(loops)]
+    return unchunked(jax.tree.map(lambda *leaves: jnp.stack(leaves, axis=1), *results))
+
+
+def _padded(batch: PyTree, size: int) -> PyTree:
+    def pad(x: Array) -> Array:
+        return (
+            x
+            if len(x) == size
+            else jnp.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1), mode="edge")
+        )
+
+    return jax.tree.map(pad, batch)
+
+
+def _resized(solutions: Solution, intervals: int) -> Solution:
+    """With that many intervals, counting the padding, of which a large sweep cannot afford much."""
+
+    def resize(x: Array, is_knots: bool = False) -> Array:
+        x = x[:, : intervals + is_knots]
+        widths = [(0, 0), (0, intervals + is_knots - x.shape[1])] + [(0, 0)] * (x.ndim - 2)
+        return jnp.pad(x, widths, mode="edge" if is_knots else "constant")
+
+    path, state = solutions.path, solutions.state
+    return dataclasses.replace(
+        solutions,
+        knots=resize(solutions.knots, True),
+        multipliers=tuple(resize(m) if m.ndim == 3 else m for m in solutions.multipliers),
+        state=dataclasses.replace(
+            state, knots=resize(state.knots, True), duals=tuple(map(resize, state.duals))
+        ),
+        path=dataclasses.replace(path, knots=resize(path.knots, True), w=resize(path.w)),
+    )
