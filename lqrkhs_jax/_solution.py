@@ -87,15 +87,10 @@ class Solution(eqx.Module):
 def gated(open_: Bool[Array, ""], tree: PyTree) -> PyTree:
     """`tree`, with derivatives that are zero unless `open_`, even where they would be NaN."""
 
-    @jax.custom_jvp
-    def gate(open_: Array, leaf: Array) -> Array:
-        return leaf
+    def gate(leaf: Array) -> Array:
+        return jnp.where(open_, leaf, lax.stop_gradient(leaf))
 
-    @gate.defjvp
-    def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-        return gate(*primals), jnp.where(primals[0], tangents[1], 0)
-
-    return jax.tree.map(lambda x: gate(open_, x) if eqx.is_inexact_array(x) else x, tree)
+    return jax.tree.map(lambda x: gate(x) if eqx.is_inexact_array(x) else x, tree)
 
 
 @precise
