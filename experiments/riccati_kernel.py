@@ -6,12 +6,11 @@ K(·, t0) K(t0, t0)⁻¹ x0 is the trajectory of the optimal feedback. SciPy sup
     python experiments/riccati_kernel.py
 """
 
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
+from output import save
 from scipy.integrate import solve_ivp
 
 import lqrkhs_jax as lq
@@ -22,7 +21,6 @@ Q = np.diag([2.0, 0.5])
 R = 0.5
 J_FINAL = np.eye(2)
 X0 = np.array([1.0, 0.0])
-FIGURE = Path(__file__).resolve().parent.parent / "figures" / "riccati_kernel.png"
 
 
 def state_matrix(t, xp=jnp):
@@ -80,9 +78,7 @@ def main():
     entries = ["J[0,0]", "J[0,1]", "J[1,1]"]
     draw(left, ts, J[upper], J_kernel[upper], entries, "Riccati equation (lines), K(t,t)⁻¹ (dots)")
     draw(right, ts, x, x_kernel, ["position", "speed"], "Feedback (lines), kernel (dots)")
-    FIGURE.parent.mkdir(exist_ok=True)
-    figure.savefig(FIGURE, dpi=150)
-    print(f"Saved {FIGURE}")
+    save(figure, "riccati_kernel")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,9 @@
 """Continuous-time linear-quadratic control, with constraints that hold at every instant."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from ._batch import solve_batch as solve_batch
 from ._certify import Certificate as Certificate
 from ._certify import certify as certify
@@ -11,6 +15,7 @@ from ._model.constraints import Waypoint as Waypoint
 from ._model.costs import JointLoss as JointLoss
 from ._model.costs import Loss as Loss
 from ._model.costs import Target as Target
+from ._model.linearise import linearise as linearise
 from ._model.problem import Problem as Problem
 from ._model.signals import Samples as Samples
 from ._model.system import System as System
@@ -20,3 +25,13 @@ from ._solution import Solution as Solution
 from ._solve import initial_state as initial_state
 from ._solve import solve as solve
 from ._tightening.cones import Cones as Cones
+
+if TYPE_CHECKING:
+    from . import plot as plot
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """`plot` loads on first use, so that nothing else needs matplotlib."""
+        if name != "plot":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(".plot", __name__)

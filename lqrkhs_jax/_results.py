@@ -3,6 +3,8 @@
 from typing import Any
 
 import equinox as eqx
+import jax
+import numpy as np
 
 
 class RESULTS(eqx.Enumeration):
@@ -45,3 +47,11 @@ def first_of(*outcomes: tuple[Any, Any], otherwise: Any) -> RESULTS:
     for condition, result in reversed(outcomes):
         otherwise = RESULTS.where(condition, result, otherwise)
     return otherwise
+
+
+def names_of(result: RESULTS) -> Any:
+    """A name, or an array of them. Read on the host, where comparing would launch device work."""
+    return _NAMES[np.asarray(jax.tree.leaves(result)[0])]
+
+
+_NAMES = np.array(list(RESULTS._name_to_item))  # pyright: ignore[reportAttributeAccessIssue]

@@ -1,5 +1,6 @@
 """What a solve returns."""
 
+from collections import Counter
 from typing import TypedDict
 
 import equinox as eqx
@@ -15,10 +16,11 @@ from ._model.faults import Faults
 from ._model.signals import as_numbers
 from ._model.standard import Model
 from ._precision import is_traced, precise
-from ._results import RESULTS
+from ._results import RESULTS, names_of
 from ._tightening.base import AbstractTightening
 from ._tightening.conflict import Conflict
 from ._tightening.warm import State
+from ._traces import Trace, describe, sample_times, traces
 
 
 class Stats(TypedDict):
@@ -66,7 +68,7 @@ class Solution(eqx.Module):
 
     @property
     def message(self) -> str:
-        """Why a single solve failed, and what to change. It cannot be read under a transformation."""
+        """Why a single solve failed, and what to change. It cannot be read under tracing."""
         if is_traced(self.result) or np.ndim(self.cost):
             raise ValueError(
                 "`message` needs one concrete solution. Index a batch first: `sol[i]`."
@@ -82,6 +84,48 @@ class Solution(eqx.Module):
         if not np.ndim(self.cost):
             raise TypeError("Only a batch of solutions can be indexed.")
         return jax.tree.map(lambda leaf: leaf[index], self)
+
+    def __repr__(self) -> str:
+        if is_traced(self) or not eqx.is_array(self.cost):
+            return f"Solution(cost={eqx.tree_pformat(self.cost)}, ...)"
+        lines = _summary_of_batch(self) if np.ndim(self.cost) else _summary(self)
+        return "\n".join(["Solution", *(f"  {key:<11}{text}" for key, text in lines)])
+
+
+def sampled(solution: Solution) -> tuple[np.ndarray, np.ndarray, list[Trace]]:
+    """Dense times, the states and inputs side by side at those, and each row of each bound."""
+    knots, cost = solution.knots, float(solution.cost)
+    t = sample_times(knots)
+    values = np.hstack([solution.x(t), solution.u(t)])
+    return t, values, [*traces(solution.path.model, t, values, knots, solution.multipliers, cost)]
+
+
+def _summary(solution: Solution) -> list[tuple[str, str]]:
+    lines = [("result", names_of(solution.result))]
+    if solution.path.exists:
+        stats = jax.device_get(solution.stats)
+        lines += [
+            ("cost", f"{float(solution.cost):.7g}"),
+            ("gap", f"{stats['gap']:.1e}"),
+            ("intervals", f"{stats['intervals']} ({stats['steps']} steps)"),
+        ]
+    if solution.path.exists and solution.path.model.bounds:
+        t, _, rows = sampled(solution)
+        first, *rest = [phrase for row in rows for phrase in describe(row, t)] or ["no bound"]
+        lines += [("active", first), *(("", phrase) for phrase in rest)]
+    return lines + [("message", message) for message in [solution.message] if message]
+
+
+def _summary_of_batch(solutions: Solution) -> list[tuple[str, str]]:
+    counts = Counter(names_of(solutions.result).ravel()).most_common()
+    results = ", ".join(f"{count} {name}" for name, count in counts)
+    lines = [("batch", str(solutions.cost.shape)), ("result", results)]
+    if (exists := np.asarray(solutions.path.exists)).any():
+        ranges = {"cost": solutions.cost, **solutions.stats}
+        for key, style in {"cost": ".7g", "gap": ".1e", "intervals": "d"}.items():
+            values = np.asarray(ranges[key])[exists]
+            lines.append((key, f"{values.min():{style}} to {values.max():{style}}"))
+    return lines
 
 
 def gated(open_: Bool[Array, ""], tree: PyTree) -> PyTree:

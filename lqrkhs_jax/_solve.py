@@ -21,7 +21,7 @@ from ._model.problem import Problem
 from ._model.signals import Numbers, as_numbers
 from ._model.standard import Model, standardise
 from ._precision import is_traced, precise
-from ._results import RESULTS, SolveError
+from ._results import RESULTS, SolveError, names_of
 from ._solution import Path, Solution, Stats, gated
 from ._tightening.assembly import pin_prices
 from ._tightening.base import AbstractTightening, Outcome, Request
@@ -239,28 +239,15 @@ def checked(solution: Solution) -> Solution:
 
 def raise_if_failed(solution: Solution, *, throw: bool) -> None:
     """Misuse raises even without `throw`. A NaN does not, because it may be the data's fault."""
-    if _result(solution) == "successful":
+    if names_of(solution.result) == "successful":
         return
     if throw or solution.faults.found and NOT_FINITE not in solution.message:
         raise (ValueError if solution.faults.found else SolveError)(solution.message)
 
 
-def _result(solution: Solution) -> str:
-    """Read on the host, where comparing results would launch work on the device."""
-    return _NAMES[int(np.asarray(jax.tree.leaves(solution.result)[0]))]
-
-
-_NAMES = {
-    int(jax.tree.leaves(getattr(RESULTS, name))[0]): name
-    for name in (
-        "successful infeasible mesh_too_coarse inaccurate max_steps_reached stalled not_unique invalid_input"
-    ).split()
-}
-
-
 def _wants_more(solution: Solution) -> bool:
     full = int(solution.stats["intervals"]) > (len(solution.knots) - 1) // 2
-    return full and _result(solution) in ("mesh_too_coarse", "inaccurate", "stalled")
+    return full and names_of(solution.result) in ("mesh_too_coarse", "inaccurate", "stalled")
 
 
 def _trimmed(solution: Solution) -> Solution:

@@ -1,5 +1,7 @@
 """The plant and its running cost."""
 
+from typing import Any
+
 import equinox as eqx
 
 from .signals import Timed, as_numbers
@@ -33,3 +35,22 @@ class System(eqx.Module):
         self.Q, self.R = as_numbers("Q", Q), as_numbers("R", R)
         self.state_labels = None if state_labels is None else tuple(state_labels)
         self.input_labels = None if input_labels is None else tuple(input_labels)
+
+    @classmethod
+    def from_statespace(cls, model: Any, Q: Timed = None, R: Timed = None) -> "System":
+        """The A, B and labels of a continuous-time `StateSpace` from python-control or SciPy.
+
+        To limit or observe its outputs, pass `model.C` and `model.D` to a constraint or cost.
+        """
+        if not all(hasattr(model, name) for name in ("A", "B", "dt")):
+            raise TypeError(
+                f"`model` must be a state-space model, not {type(model).__name__}. Convert it with "
+                "`control.ss(model)`, or with SciPy's `model.to_ss()`."
+            )
+        if model.dt:
+            raise ValueError(
+                f"`model` is a discrete-time system (dt = {model.dt}), but the solver works in "
+                "continuous time. Pass the model from which it was sampled."
+            )
+        labels = {name: getattr(model, name, None) for name in ("state_labels", "input_labels")}
+        return cls(model.A, model.B, Q, R, **labels)
