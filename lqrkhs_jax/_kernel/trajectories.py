@@ -56,7 +56,7 @@ def running_product(model: Model, x: Signal, y: Signal, breaks: Array) -> Float[
     # An integral is the response of an integrator to a drift.
     zero, one = (as_signal("", jnp.full((), v)).fitted((2, 2), "") for v in (0.0, 1.0))
     drift = as_signal("", lambda t: products(inside(t, model.t0, model.t1, epsilon)))
-    breaks = join([breaks, model.break_times(), x.breaks, y.breaks])
+    breaks = join([breaks, model.break_times(), *jax.tree.leaves((x.breaks, y.breaks))])
     total = flows_across(
         Plant(zero, zero, None, one, drift), jnp.stack([model.t0, model.t1]), breaks
     )
