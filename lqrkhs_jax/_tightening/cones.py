@@ -10,6 +10,7 @@ from .._conic.program import Program, Unknowns
 from .._linalg import matmul
 from .._mesh import Knots
 from .._model.standard import Model
+from .._representer.exact import Exact
 from . import flows, polynomials
 from .assembly import assemble, barrier
 from .base import AbstractTightening, Outcome, Request
@@ -22,6 +23,9 @@ class Cones(AbstractTightening):
     polynomial that second-order cones keep nonnegative. A contact can lie anywhere in an interval,
     which is what makes derivatives converge.
     """
+
+    def checked(self, model: Model) -> AbstractTightening:
+        return self if model.bounds else Exact()
 
     def find(self, model: Model, request: Request) -> Outcome:
         return search(model, request)

@@ -1,0 +1,1 @@
+"""Tightenings whose stages span the representers of the kernel exactly."""
