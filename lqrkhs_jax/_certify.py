@@ -1,5 +1,7 @@
 """Checks a solution against the continuous-time problem, independently of how it was found."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -49,7 +51,7 @@ def certify(solution: Solution, *, splits: int = 4) -> Certificate:
     return _certify(*lax.stop_gradient((solution.path, solution.cost)), splits=splits)
 
 
-@precise
+@functools.partial(precise, fuse=True)
 def _certify(path: Path, cost: Array, *, splits: int) -> Certificate:
     def single(path: Path, cost: Array) -> Certificate:
         # Without bounds nothing was tightened, and the solution is the optimum itself.

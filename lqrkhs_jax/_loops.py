@@ -1,93 +1,24 @@
-"""Loops that are fast on the device at hand.
+"""Loops that are fast on the device at hand."""
 
-On a CPU, XLA dispatches each operation of a loop body separately, which costs several times the
-arithmetic of a small block. `kernel` has it compile the whole loop as one function instead.
-"""
-
-import itertools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
-import jax.extend.core as jex
 import jax.numpy as jnp
-import numpy as np
 from equinox.internal import unvmap_any
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
-from jax.interpreters.partial_eval import dce_jaxpr_consts
 from jaxtyping import Array, Int, PyTree
 
-from ._linalg import LARGEST_REDUCTION
-from ._precision import is_traced
+from ._opaque import kernel
 
 CHUNK = 8
-
-# XLA hands other operations, and larger reductions, to libraries that one function cannot call.
-_INLINE = frozenset(
-    "abs add add_any and optimization_barrier broadcast_in_dim clamp concatenate cond convert_element_type copy div "
-    "dynamic_slice dynamic_update_slice eq exp ge gt integer_pow iota is_finite jit le log lt lt_to "
-    "max min mul ne neg not or pad reshape rev rsqrt scan select_n sign slice split sqrt square "
-    "squeeze stack stop_gradient sub transpose unstack while".split()
-)
-_REDUCTIONS = frozenset("reduce_and reduce_max reduce_min reduce_or reduce_sum".split())
 
 
 def on_cpu() -> bool:
     """Whether code that is traced now will run on a CPU, unless it is moved."""
     device = jax.default_device.value
     return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
-
-
-def kernel(fn: Callable[[], PyTree]) -> PyTree:
-    """`fn()`, compiled as one CPU function if its operations allow that."""
-    if not on_cpu():
-        return fn()
-    closed, shapes = jax.make_jaxpr(fn, return_shape=True)()
-    jaxpr, used, _ = dce_jaxpr_consts(closed.jaxpr, [True] * len(closed.jaxpr.outvars))
-    constants = list(itertools.compress(closed.consts, used))
-    known = {i: x for i, x in enumerate(constants) if not is_traced(x)}
-    known |= {i: np.zeros(x.shape, x.dtype) for i, x in enumerate(constants) if x.size == 0}
-
-    def plain(*operands: Array) -> list[Array]:
-        given = iter(operands)
-        filled = [known[i] if i in known else next(given) for i in range(len(jaxpr.constvars))]
-        return jax.core.eval_jaxpr(jaxpr, filled)  # pyright: ignore[reportAttributeAccessIssue]
-
-    def touching(*operands: Array) -> tuple[list[Array], Array]:
-        # XLA aborts if it can optimise away every use of an argument, so each one is also read.
-        return plain(*operands), sum(x[(0,) * x.ndim].astype(float) for x in operands)
-
-    @jax.custom_batching.custom_vmap
-    def fused(*operands: Array) -> list[Array]:
-        results, touched = jax.jit(touching)(*lax.optimization_barrier(operands))
-        touched = set_xla_metadata(touched, xla_cpu_small_call="true", inlineable="false")
-        return lax.optimization_barrier((results, touched))[0]
-
-    @fused.def_vmap
-    def _(size: int, batched: list[bool], *operands: Array) -> tuple[list[Array], list[bool]]:
-        axes = [0 if is_batched else None for is_batched in batched]
-        results = kernel(lambda: jax.vmap(plain, axes, axis_size=size)(*operands))
-        return results, [True] * len(results)
-
-    differentiable = jax.custom_jvp(fused.__call__)
-    # Under `vmap`, JAX assumes that a rule puts its batch axes where the function does.
-    differentiable.defjvp(lambda xs, dxs: (differentiable(*xs), jax.jvp(plain, xs, dxs)[1]))
-    operands = [x for i, x in enumerate(constants) if i not in known]
-    run = differentiable if operands and _is_inline(jaxpr) else plain
-    return jax.tree.unflatten(jax.tree.structure(shapes), run(*operands))
-
-
-def _is_inline(jaxpr: Any) -> bool:
-    def allowed(eqn: Any) -> bool:
-        name = eqn.primitive.name
-        if name in _REDUCTIONS:
-            return math.prod(eqn.invars[0].aval.shape) <= LARGEST_REDUCTION
-        return name in _INLINE and all(map(_is_inline, jex.jaxprs_in_params(eqn.params)))
-
-    return all(map(allowed, jaxpr.eqns))
 
 
 def scan(step: Callable[..., Any], init: PyTree, xs: PyTree, *, reverse: bool = False) -> PyTree:
@@ -103,7 +34,7 @@ def scan_live(
     *,
     reverse: bool = False,
 ) -> PyTree:
-    """`lax.scan` over the first `live` entries, so that padding costs nothing. Later outputs are zero.
+    """`lax.scan` over the first `live` entries, so that padding is free. Later outputs are zero.
 
     It has no reverse derivative, unless `live` is None, which stands for every entry.
     """
@@ -133,9 +64,9 @@ def scan_live(
 def map_live(fn: Callable[..., PyTree], live: Int[Array, ""] | None, *xs: PyTree) -> PyTree:
     """`fn` of each of the first `live` entries of `xs`, stacked. Later outputs are zero."""
     if len(jax.tree.leaves(xs)[0]) == 1:
-        result = kernel(lambda: fn(*jax.tree.map(lambda x: x[0], xs)))
+        result = fn(*jax.tree.map(lambda x: x[0], xs))
         return jax.tree.map(lambda y: y[None], result)
-    return kernel(lambda: scan_live(lambda _, x: (None, fn(*x)), None, xs, live)[1])
+    return scan_live(lambda _, x: (None, fn(*x)), None, xs, live)[1]
 
 
 def padded_length(stages: int) -> int:
@@ -157,11 +88,24 @@ def unchunked(tree: PyTree) -> PyTree:
 
 
 def map_stages(fn: Callable[..., PyTree], live: Int[Array, ""] | None, *xs: PyTree) -> PyTree:
-    """`fn(*xs)` for an `fn` that treats entries independently, skipping most of those past `live`."""
+    """`fn(*xs)` for an `fn` that treats entries alike, skipping most of those past `live`."""
     if live is None:
         return fn(*xs)
     length = chunk_length(len(jax.tree.leaves(xs)[0]))
     return unchunked(map_live(fn, -(-live // length), *chunked(xs, length)))
+
+
+def add_at(total: Array, index: Int[Array, " count"], terms: Array) -> Array:
+    """`total.at[index].add(terms)`, in a form that a `kernel` can hold."""
+    if not on_cpu():
+        return total.at[index].add(terms)
+
+    def add(total: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
+        options = {"axis": 0, "allow_negative_indices": False}
+        entry = lax.dynamic_index_in_dim(total, item[0], **options) + item[1]
+        return lax.dynamic_update_index_in_dim(total, entry, item[0], **options), None
+
+    return lax.scan(add, total, (index, terms))[0]
 
 
 def select(condition: Array, if_true: PyTree, if_false: PyTree) -> PyTree:

@@ -8,7 +8,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from ._loops import CHUNK, kernel
+from ._contraction import LARGEST_REDUCTION
+from ._loops import CHUNK
 from ._model.standard import Model, join
 
 Knots = Float[Array, " intervals+1"]
@@ -38,8 +39,10 @@ def _named(model: Model) -> list[Array]:
 
 
 def search(knots: Knots, t: Array, side: str = "left") -> Int[Array, "..."]:
-    small = knots.size * jnp.size(t) <= 4096
-    return jnp.searchsorted(knots, t, side=side, method="compare_all" if small else "scan_unrolled")
+    if knots.size * jnp.size(t) > LARGEST_REDUCTION:
+        return jnp.searchsorted(knots, t, side=side).astype(int)
+    t = jnp.asarray(t)[..., None]
+    return jnp.sum(knots < t if side == "left" else knots <= t, axis=-1)
 
 
 def knot_at(model: Model, knots: Knots, t: Float[Array, "..."]) -> Int[Array, "..."]:
@@ -68,9 +71,9 @@ def padded(knots: Knots, intervals: int) -> Knots:
 
 def skeleton(model: Model, intervals: int) -> Knots:
     """The distinct named times alone, padded to `intervals`."""
-    named, close = jnp.sort(named_times(model)), resolution(model)
+    named, close = _sorted(named_times(model)), resolution(model)
     distinct = (jnp.diff(named, prepend=model.t0) > close) & (named < model.t1 - close)
-    named = jnp.sort(jnp.where(distinct, named, model.t1))
+    named = _sorted(jnp.where(distinct, named, model.t1))
     return padded(join([model.t0, named, model.t1]), intervals)
 
 
@@ -85,35 +88,30 @@ def fit(model: Model, given: Knots) -> tuple[Knots, Bool[Array, ""]]:
     nearest = search(knots, named - 2 * close)
     matched = abs(knots[nearest] - named) <= 2 * close
     inside = (named > model.t0 + close) & (named < model.t1 - close)
-    chosen = jnp.where(matched & inside, nearest, len(knots))
-    taken = jnp.zeros(len(knots), bool).at[chosen].set(True, mode="drop")
-    taken |= np.isin(np.arange(len(knots)), [0, len(knots) - 1])
+    owner = _owners(jnp.where(matched & inside, nearest, -1), len(knots))
+    taken = (owner < len(named)) | np.isin(np.arange(len(knots)), [0, len(knots) - 1])
     spare = (jnp.diff(knots, append=jnp.inf) == 0) | (knots == model.t0)
 
     def place(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         knots, taken, waiting = state
         time = named[jnp.argmax(waiting)]
         slot = jnp.argmin(jnp.where(taken, jnp.inf, jnp.where(spare, -1, abs(knots - time))))
-        return (
-            knots.at[slot].set(time),
-            taken.at[slot].set(True),
-            waiting & (abs(named - time) > close),
-        )
+        here = np.arange(len(knots)) == slot
+        return jnp.where(here, time, knots), taken | here, waiting & (abs(named - time) > close)
 
-    state = knots.at[chosen].set(named, mode="drop"), taken, inside & ~matched
+    exact = jnp.where(owner < len(named), named[jnp.minimum(owner, len(named) - 1)], knots)
+    state = exact, taken, inside & ~matched
     knots, _, waiting = lax.while_loop(lambda s: s[2].any() & ~s[1].all(), place, state)
-    return jnp.sort(knots), ~waiting.any()
+    return _sorted(knots), ~waiting.any()
 
 
 def moving(model: Model, knots: Knots) -> Knots:
-    """`knots` with derivatives: a named one follows its time, and the rest stretch with the horizon."""
+    """`knots` with derivatives: a named one follows its time, and others follow the horizon."""
     knots, named = lax.stop_gradient(knots), named_times(model)
     share = (knots - knots[0]) / (knots[-1] - knots[0])
     leader = model.t0 + (model.t1 - model.t0) * share
     if named.size:
-        owners = jnp.full(len(knots), len(named))
-        owner = owners.at[knot_at(model, knots, named)].min(jnp.arange(len(named)))
-        owner = owner[search(knots, knots)]
+        owner = _owners(knot_at(model, knots, named), len(knots))[search(knots, knots)]
         is_named = (owner < len(named)) & (share > 0) & (share < 1)
         leader = jnp.where(is_named, named[jnp.minimum(owner, len(named) - 1)], leader)
     return knots + (leader - lax.stop_gradient(leader))
@@ -122,7 +120,7 @@ def moving(model: Model, knots: Knots) -> Knots:
 def spread(model: Model, knots: Knots, total: ArrayLike) -> Knots:
     """Splits the intervals into about `total` of even width, and no more unless it has more."""
     widths = jnp.diff(knots)
-    densities = total / (knots[-1] - knots[0]) * np.geomspace(0.25, 1.5, 64)[:, None]
+    densities = total / (knots[-1] - knots[0]) * np.geomspace(0.25, 1.5, 24)[:, None]
     return subdivide(model, knots, _largest_within(_whole(densities * widths, widths), total))
 
 
@@ -134,17 +132,14 @@ def refine(
     An interval that is cut in n is expected to keep 1 / n³ of its error.
     """
 
-    def choose() -> Array:
-        roots = jnp.sqrt(jnp.sqrt(errors))
-        wanted = roots / roots.max() * np.geomspace(1.501, 60, 31)[:, None]
-        options = _whole(jnp.minimum(wanted, _MOST_SPLITS), jnp.diff(knots))
-        enough = jnp.sum(errors / jnp.maximum(options, 1) ** 3, axis=1) <= goal
-        needed = jnp.min(jnp.where(enough, options.sum(1), most))
-        # A part of a chunk costs as much as the whole.
-        total = jnp.minimum(jnp.ceil(needed / CHUNK) * CHUNK, most)
-        return _largest_within(options, total)
-
-    return subdivide(model, knots, kernel(choose))
+    roots = jnp.sqrt(jnp.sqrt(errors))
+    wanted = roots / roots.max() * np.geomspace(1.501, 60, 24)[:, None]
+    options = _whole(jnp.minimum(wanted, _MOST_SPLITS), jnp.diff(knots))
+    enough = jnp.sum(errors / jnp.maximum(options, 1) ** 3, axis=1) <= goal
+    needed = jnp.min(jnp.where(enough, options.sum(1), most))
+    # A part of a chunk costs as much as the whole.
+    total = jnp.minimum(jnp.ceil(needed / CHUNK) * CHUNK, most)
+    return subdivide(model, knots, _largest_within(options, total))
 
 
 def subdivide(model: Model, knots: Knots, parts: Float[Array, " intervals"]) -> Knots:
@@ -154,6 +149,22 @@ def subdivide(model: Model, knots: Knots, parts: Float[Array, " intervals"]) -> 
     share = 1 - (ends[parent] - index) / jnp.maximum(parts[parent], 1)
     inside = _representable(model, knots[parent] + share * jnp.diff(knots)[parent])
     return jnp.where(index < ends[-1], inside, knots[-1])
+
+
+def _owners(slots: Int[Array, " named"], length: int) -> Int[Array, " length"]:
+    """For each knot, the first named time that has it as its slot, or else their number."""
+    order = np.arange(len(slots))
+    if length * len(slots) > LARGEST_REDUCTION:
+        return jnp.full(length, len(slots)).at[slots].min(order, wrap_negative_indices=False)
+    return jnp.where(np.arange(length)[:, None] == slots, order, len(slots)).min(1)
+
+
+def _sorted(times: Float[Array, " count"]) -> Float[Array, " count"]:
+    """By counting if there are few, because a `kernel` cannot hold XLA's sort."""
+    if not 0 < len(times) ** 2 <= LARGEST_REDUCTION:
+        return jnp.sort(times)
+    rank = jnp.sum(times < times[:, None], axis=1)
+    return jnp.where(rank <= np.arange(len(times))[:, None], times, -jnp.inf).max(1)
 
 
 def _whole(parts: Array, widths: Array) -> Array:

@@ -1,5 +1,6 @@
 """What a solve returns."""
 
+import functools
 from collections import Counter
 from typing import TypedDict
 
@@ -137,7 +138,7 @@ def gated(open_: Bool[Array, ""], tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: gate(x) if eqx.is_inexact_array(x) else x, tree)
 
 
-@precise
+@functools.partial(precise, fuse=True)
 def _evaluate(path: Path, t: Float[Array, "..."], *, control: bool) -> Array:
     def single(path: Path) -> Array:
         path, times = gated(path.exists, (path, jnp.ravel(t)))

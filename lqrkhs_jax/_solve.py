@@ -148,7 +148,7 @@ def solve_prepared(model: Model, options: _Options, *, cap: int) -> Solution:
     return _finish(model, options._replace(warm_start=None), outcome, faults, cap=cap)
 
 
-@functools.partial(precise, keep_bits=True)
+@functools.partial(precise, keep_bits=True, fuse=True)
 def _find(model: Model, options: _Options, *, cap: int) -> tuple[Outcome, Faults]:
     def find(model: Model, options: _Options) -> tuple[Outcome, Faults]:
         tests = checks(model)
@@ -174,7 +174,7 @@ def _find(model: Model, options: _Options, *, cap: int) -> tuple[Outcome, Faults
     return sequential_batches(find)(model, options)
 
 
-@precise
+@functools.partial(precise, fuse=True)
 def _finish(
     model: Model, options: _Options, outcome: Outcome, faults: Faults, *, cap: int
 ) -> Solution:

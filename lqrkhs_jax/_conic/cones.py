@@ -16,6 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._linalg import stored
+
+Stacked = Float[Array, "3 sets pieces lanes"]
 Entry = Float[Array, "sets pieces lanes"]
 Coefficients = Float[Array, "coefficients lanes"]
 
@@ -24,6 +27,10 @@ class Pieces(NamedTuple):
     p: Entry
     q: Entry
     r: Entry
+
+    def stacked(self) -> Stacked:
+        """As one array, which XLA computes in one pass. `Pieces(*stacked)` undoes it."""
+        return stored(jnp.stack(jnp.broadcast_arrays(*self)))
 
     @property
     def determinant(self) -> Entry:
@@ -47,10 +54,9 @@ class Pieces(NamedTuple):
         return jax.tree.map(jnp.subtract, self, other)
 
     def approach(self, step: "Pieces") -> Entry:
-        """The reciprocal of the multiple of `step` that reaches the cone's boundary, if positive."""
-        scale = 1 / self.determinant
-        mean = scale * ((self.r * step.p + self.p * step.r) / 2 - self.q * step.q)
-        return jnp.sqrt(jnp.maximum(mean**2 - scale * step.determinant, 0)) - mean
+        """The reciprocal of the multiple of `step` that takes the inverse of these out of the cone."""
+        mean = self.dot(step) / 2
+        return jnp.sqrt(jnp.maximum(mean**2 - self.determinant * step.determinant, 0)) - mean
 
 
 def product(a: Pieces, b: Pieces, c: Pieces) -> Pieces:
@@ -96,23 +102,21 @@ class Cone(eqx.Module):
         parts = (sets[..., i * shift : i * shift + self.pieces, :] for i in range(3))
         return Pieces(*(weight * part for weight, part in zip(self._weights(), parts, strict=True)))
 
-    def compliance(self, pieces: Pieces, inverse: Pieces) -> Float[Array, "k k lanes"]:
-        """The pentadiagonal matrix of dual ↦ E product(pieces, Eᵀ dual, inverse)."""
+    def compliance(self, pieces: Pieces, inverse: Pieces) -> Float[Array, "k 3 lanes"]:
+        """The pentadiagonal matrix of dual ↦ E product(pieces, Eᵀ dual, inverse).
+
+        Each row has its diagonal entry, and then the two to the left of it.
+        """
         (a, b, c), (p, q, r), (x, y, z) = self._weights(), pieces, inverse
         middle = b * b * (p * z + 2 * q * y + r * x)
-        if self.coefficients == 1:
-            return self._placed(a * a * p * x + c * c * r * z, 0)[None]
         bands = (
             self._placed(a * a * p * x, 0)
             + self._placed(middle, 1)
             + self._placed(c * c * r * z, 2),
-            self._placed(a * b * (p * y + q * x), 0) + self._placed(b * c * (q * z + r * y), 1),
-            self._placed(a * c * q * y, 0),
+            self._placed(a * b * (p * y + q * x), 1) + self._placed(b * c * (q * z + r * y), 2),
+            self._placed(a * c * q * y, 2),
         )
-        index = np.arange(self.coefficients)
-        offset = (index - index[:, None])[..., None]
-        upper = sum((offset == i) * band[:, None] for i, band in enumerate(bands))
-        return upper + sum((offset == -i) * bands[i][None] for i in (1, 2))
+        return stored(jnp.stack(bands, axis=1))
 
     def _weights(self) -> tuple[Entry, Entry, Entry]:
         """Scaled so that identity pieces combine to coefficients of one."""

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
 from .._linalg import matvec
 from . import newton
-from .cones import Pieces
+from .cones import Pieces, Stacked
 from .lanes import Lanes, PerRow
 from .program import Iterate, Program, augmented
 from .scaling import Sizes, scale
@@ -63,15 +64,19 @@ def differentiable(
         centred = tuple(anchor.centred for anchor in anchors)
         factor = newton.factorise(frozen, dataclasses.replace(optimum.iterate, cones=centred))
 
-        def apply(step: Iterate) -> Iterate:
-            return jax.jvp(lambda point: conditions(scaled, point)[1], (point,), (step,))[1]
+        # As one vector, because JAX cannot differentiate a solve in some of its parts alone.
+        push, unravel = ravel_pytree(push)
 
-        def invert(_: Callable[..., Iterate], b: Iterate) -> Iterate:
-            b = jax.tree.map(jnp.negative, b)
-            return newton.solve(frozen, factor, newton.Residual(b.w, b.costate, b.prices, b.duals))
+        def apply(step: Array) -> Array:
+            change = jax.jvp(lambda point: conditions(scaled, point)[1], (point,), (unravel(step),))
+            return ravel_pytree(change[1])[0]
 
-        push = jax.tree.map(jnp.negative, push)
-        step = lax.custom_linear_solve(apply, push, invert, symmetric=True)
+        def invert(_: Callable[..., Array], vector: Array) -> Array:
+            b = unravel(-vector)
+            residual = newton.Residual(b.w, b.costate, b.prices, b.duals)
+            return ravel_pytree(newton.solve(frozen, factor, residual))[0]
+
+        step = unravel(lax.custom_linear_solve(apply, -push, invert, symmetric=True))
         # Without a barrier the cost is stationary, and its derivative needs no linear solve.
         if scaled.program.barrier is not None:
             cost_change = jax.jvp(_objective, (scaled, point), (change, step))[1]
@@ -84,7 +89,7 @@ class _Anchor(NamedTuple):
     """Near the optimum the pieces are taken to be level z⁻¹ + offset."""
 
     level: Array
-    centred: Pieces
+    centred: Stacked
     offset: Pieces
 
 
@@ -92,19 +97,19 @@ def _groups(scaled: newton.Scaled, iterate: Iterate) -> tuple[tuple, ...]:
     return scaled.lanes, iterate.duals, iterate.cones, (scaled.program.coupled,) * len(scaled.lanes)
 
 
-def _anchor(lanes: Lanes, dual: Array, pieces: Pieces, coupled: Array) -> _Anchor:
+def _anchor(lanes: Lanes, dual: Array, stacked: Stacked, coupled: Array) -> _Anchor:
     """Gives each piece the σ z for which the cone's boundary has its true curvature.
 
     That curvature is what lets a contact slide in time. Taking it from the larger eigenvalues of
     σ and z makes it right however far the iterate is from the central path.
     """
-    lifted = lanes.dual_pieces(lanes.cone(coupled), dual)
+    pieces, lifted = Pieces(*stacked), lanes.dual_pieces(lanes.cone(coupled), dual)
     smallest = lifted.determinant / lifted.largest_eigenvalue
     level = jnp.where(lanes.active > 0, pieces.largest_eigenvalue * smallest, 1)
     if lanes.barrier is not None:
         level = jnp.broadcast_to(lanes.barrier + (1 - lanes.active), level.shape)
     centred = lifted.inverse().times(level)
-    return _Anchor(level, centred, pieces.minus(centred))
+    return _Anchor(level, centred.stacked(), pieces.minus(centred))
 
 
 def _lagrangian(scaled: newton.Scaled, point: Iterate, anchors: tuple[_Anchor, ...]) -> Array:

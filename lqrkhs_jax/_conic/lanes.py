@@ -4,11 +4,13 @@ Stages are cut into chunks. Within a chunk each (side, row, stage) is one lane, 
 last axis. The methods of `Lanes` act on a single chunk.
 """
 
+from collections.abc import Callable
+
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._linalg import matmul, matvec, transpose
+from .._linalg import einsum, stored
 from .._loops import chunk_length, chunked, unchunked
 from .cones import Coefficients, Cone, Pieces
 from .program import Rows
@@ -22,7 +24,7 @@ class Lanes(eqx.Module):
     `barrier` is the value of σ z at which a smoothed solve stops.
     """
 
-    matrix: Float[Array, "... stages rows coefficients width"]
+    matrix: Float[Array, "... coefficients rows width stages"]
     offset: Float[Array, "... coefficients lanes"]
     active: Float[Array, "... lanes"]
     size: Float[Array, "... lanes"]
@@ -31,7 +33,7 @@ class Lanes(eqx.Module):
 
     @property
     def sides(self) -> int:
-        return self.active.shape[-1] // (self.matrix.shape[-4] * self.matrix.shape[-3])
+        return self.active.shape[-1] // (self.matrix.shape[-3] * self.matrix.shape[-1])
 
     def cone(self, coupled: Array | bool) -> Cone:
         return Cone(coupled, self.offset.shape[-2], self.penalty is not None)
@@ -41,25 +43,22 @@ class Lanes(eqx.Module):
         return Pieces(p + (1 - self.active), q, r + (1 - self.active))
 
     def values(self, w: Float[Array, "stages width"]) -> Coefficients:
-        stages, _, coefficients, width = self.matrix.shape
-        values = matvec(self.matrix.reshape(stages, -1, width), w)
-        values = values.reshape(stages, -1, coefficients).T.reshape(coefficients, -1)
+        values = einsum("jrws,ws->jrs", self.matrix, stored(w.T)).reshape(len(self.matrix), -1)
         return jnp.concatenate([values, -values], axis=1) if self.sides == 2 else values
 
     def force(self, dual: Coefficients) -> Float[Array, "stages width"]:
         """The transpose of `values`."""
-        stages, _, coefficients, width = self.matrix.shape
-        net = jnp.subtract(*jnp.split(dual, 2, axis=1)) if self.sides == 2 else dual
-        net = net.reshape(coefficients, -1, stages).T.reshape(stages, -1)
-        return matvec(transpose(self.matrix.reshape(stages, -1, width)), net)
+        net = self._by_row(jnp.subtract, dual)
+        return einsum("jrws,jrs->ws", self.matrix, net).T
 
     def hessian(self, stiffness: Float[Array, "k k lanes"]) -> Float[Array, "stages width width"]:
         """The matrix of w ↦ force(stiffness values(w))."""
-        stages, _, coefficients, width = self.matrix.shape
-        total = jnp.add(*jnp.split(stiffness, 2, axis=2)) if self.sides == 2 else stiffness
-        weighted = matmul(total.reshape(coefficients, coefficients, -1, stages).T, self.matrix)
-        flat = stages, -1, width
-        return matmul(transpose(self.matrix.reshape(flat)), weighted.reshape(flat))
+        weighted = einsum("jkrs,krws->jrws", self._by_row(jnp.add, stiffness), self.matrix)
+        return einsum("jrvs,jrws->vws", self.matrix, weighted).transpose(2, 0, 1)
+
+    def _by_row(self, merge: Callable[..., Array], x: Array) -> Float[Array, "... rows stages"]:
+        x = stored(merge(*jnp.split(x, 2, axis=-1))) if self.sides == 2 else x
+        return x.reshape(*x.shape[:-1], -1, self.matrix.shape[-1])
 
 
 def lay_out(
@@ -72,7 +71,7 @@ def lay_out(
     offset = rows.signs * (rows.matrix[:, None, ..., -1] - rows.limit) - margin
     active, pieces = rows.active.astype(float), max(offset.shape[-1] - 2, 1)
     return Lanes(
-        chunked(rows.matrix[..., :-1], chunk_length(len(active))),
+        chunked(rows.matrix[..., :-1], chunk_length(len(active))).transpose(0, 3, 2, 4, 1),
         pack(jnp.where(rows.active[..., None], offset, 0)),
         pack(active),
         pack(jnp.broadcast_to(size, active.shape)),

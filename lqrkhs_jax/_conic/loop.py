@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._linalg import matvec
+from .._linalg import matvec, stored
 from .._loops import select
 from . import newton
-from .cones import Pieces, product
+from .cones import Pieces, Stacked, product
 from .lanes import Lanes
 from .newton import Factor, Residual, Scaled, Totals
 from .program import Iterate, Unknowns
@@ -159,19 +159,30 @@ def _direction(
     """
     coupled = scaled.program.coupled
 
-    def aim(lanes: Lanes, block: newton.Block, lack: Array, dual: Array, cones: Pieces) -> tuple:
+    def aim(lanes: Lanes, block: newton.Block, lack: Array, dual: Array, cones: Stacked) -> tuple:
         cone, target = (
             lanes.cone(coupled),
             level if lanes.barrier is None else level + lanes.barrier,
         )
-        pieces = block.inverse.times(target).minus(product(cones, cone.lift(dual), block.inverse))
-        return pieces, lack + cone.combine(pieces)
+        inverse = Pieces(*block.inverse)
+        pieces = inverse.times(target).minus(product(Pieces(*cones), cone.lift(dual), inverse))
+        stacked = pieces.stacked()
+        return stacked, lack + cone.combine(Pieces(*stacked))
 
-    def follow(lanes: Lanes, block: newton.Block, aim: Pieces, dual: Array, cones: Pieces) -> tuple:
-        lifted = lanes.cone(coupled).lift(dual)
-        step = aim.minus(cones).minus(product(cones, lifted, block.inverse)).times(lanes.active)
-        approach = jnp.maximum(cones.approach(step), block.dual.approach(lifted))
-        return step, (approach.max(), step.dot(lifted).sum())
+    def follow(
+        lanes: Lanes, block: newton.Block, aim: Stacked, dual: Array, cones: Stacked
+    ) -> tuple:
+        lifted, inverse, here = (
+            lanes.cone(coupled).lift(dual),
+            Pieces(*block.inverse),
+            Pieces(*cones),
+        )
+        change = Pieces(*(aim - cones)).minus(product(here, lifted, inverse))
+        step = change.times(lanes.active).stacked()
+        approach = stored(
+            jnp.maximum(here.inverse().approach(Pieces(*step)), inverse.approach(lifted))
+        )
+        return step, (approach.max(), Pieces(*step).dot(lifted).sum())
 
     aims, lacks = scaled.map_groups(aim, factor.blocks, residual.duals, last.duals, last.cones)
     step = newton.solve(scaled, factor, residual._replace(duals=lacks))

@@ -13,12 +13,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from .._linalg import eliminate, matvec, reciprocal, stored, transpose
+from .._linalg import einsum, matvec, reciprocal, stored
 from .._loops import chunk_length, chunked, map_live, unchunked
 from . import riccati
-from .cones import Coefficients, Pieces
+from .cones import Coefficients, Pieces, Stacked
 from .lanes import Lanes
 from .program import Iterate, Program, Unknowns, augmented
 
@@ -60,7 +61,7 @@ class Scaled(eqx.Module):
         return tuple(
             None
             if lanes.penalty is None
-            else jax.vmap(lanes.cone(self.program.coupled).shortfall)(cones)
+            else jax.vmap(lanes.cone(self.program.coupled).shortfall)(Pieces(*cones.swapaxes(0, 1)))
             for lanes, cones in zip(self.lanes, iterate.cones, strict=True)
         )
 
@@ -69,16 +70,15 @@ class Scaled(eqx.Module):
 
 
 class Block(NamedTuple):
-    """A group of rows at an iterate: z, z⁻¹, and S⁻¹ = rootᵀ diag(scale) root."""
+    """A group of rows at an iterate: z⁻¹, and S⁻¹ = rootᵀ diag(scale) root."""
 
-    dual: Pieces
-    inverse: Pieces
+    inverse: Stacked
     root: Float[Array, "k k lanes"]
     scale: Coefficients
 
     def invert(self, shortfall: Coefficients) -> Coefficients:
-        half = stored(self.scale * (self.root * stored(shortfall)).sum(1))
-        return (self.root * half[:, None]).sum(0)
+        half = einsum("ijl,jl->il", self.root, stored(shortfall))
+        return einsum("ijl,il->jl", self.root, stored(self.scale * half))
 
 
 class Factor(NamedTuple):
@@ -113,10 +113,11 @@ def residual(scaled: Scaled, iterate: Iterate) -> tuple[Residual, Totals]:
     def chunk(groups: tuple[Lanes, ...], stages: tuple, duals: tuple, cones: tuple) -> tuple:
         w, cost, dynamics, costate, next_costate = stages
         half = matvec(cost, augmented(w))
-        gradient = 2 * half[:, :-1] + matvec(transpose(dynamics[..., :-1]), next_costate)
+        gradient = 2 * half[:, :-1] + einsum("snw,sn->sw", dynamics[..., :-1], next_costate)
         gradient -= jnp.pad(costate, ((0, 0), (w.shape[1] - n, 0)))
         value, gap, worst, work, lacks = jnp.sum(half * augmented(w)), 0.0, 0.0, 0.0, []
-        for lanes, dual, pieces in zip(groups, duals, cones, strict=True):
+        for lanes, dual, stacked in zip(groups, duals, cones, strict=True):
+            pieces = Pieces(*stacked)
             cone, slack = lanes.cone(program.coupled), lanes.values(w) + lanes.offset
             gradient -= lanes.force(dual)
             error = lanes.active * (slack - cone.combine(pieces))
@@ -156,23 +157,38 @@ def factorise(scaled: Scaled, iterate: Iterate) -> Factor:
         blocks = []
         for lanes, dual, pieces in zip(groups, duals, cones, strict=True):
             cone = lanes.cone(program.coupled)
-            lifted = lanes.dual_pieces(cone, dual)
-            inverse, identity = lifted.inverse(), np.eye(len(dual))[..., None]
-            compliance = cone.compliance(pieces, inverse) * (1 + 4e-15 * identity)
-            least = _LEAST_COMPLIANCE * lanes.size**2 / scaled.cost
-            reduced = eliminate(stored(compliance + least * identity), len(dual))
-            root = stored(reduced * np.tri(len(dual), k=-1)[..., None] + identity)
-            scale = lanes.active * reciprocal(
-                sum(reduced[j] * identity[j] for j in range(len(dual)))
+            inverse = lanes.dual_pieces(cone, dual).inverse().stacked()
+            compliance = cone.compliance(Pieces(*pieces), Pieces(*inverse))
+            root, scale = _banded_inverse(
+                compliance, _LEAST_COMPLIANCE * lanes.size**2 / scaled.cost
             )
-            terms = [row[:, None] * (row * s) for row, s in zip(root, scale, strict=True)]
-            hessian += lanes.hessian(stored(sum(terms[1:], terms[0])))
-            blocks.append(Block(lifted, inverse, root, scale))
+            scale = stored(lanes.active * scale)
+            hessian += lanes.hessian(einsum("ijl,ikl->jkl", root * scale[:, None], root))
+            blocks.append(Block(inverse, root, scale))
         return tuple(blocks), hessian
 
     hessian = scaled.chunked(program.add_loss_hessian(scaled.hessian, iterate.w))
     blocks, hessian = scaled.map(chunk, hessian, iterate.duals, iterate.cones)
     return Factor(blocks, riccati.factorise(program, unchunked(hessian)))
+
+
+def _banded_inverse(
+    bands: Float[Array, "k 3 lanes"], least: Float[Array, " lanes"]
+) -> tuple[Array, Coefficients]:
+    """L⁻¹ and D⁻¹ in the factorisation L D Lᵀ of a pentadiagonal matrix plus `least`."""
+
+    def row(above: tuple, inputs: tuple[Array, Array]) -> tuple[tuple, tuple]:
+        (diagonal, near, far), unit = inputs
+        scales, link, roots = above
+        near = near - far * link
+        link, skip = near * scales[0], far * scales[1]
+        scale = reciprocal(diagonal * (1 + 4e-15) + least - link * near - skip * far)
+        root = unit[:, None] - link * roots[0] - skip * roots[1]
+        return ((scale, scales[0]), link, (root, roots[0])), (root, scale)
+
+    none = jnp.zeros_like(bands[:, 0])
+    first = (none[0], none[0]), none[0], (none, none)
+    return lax.scan(row, first, (bands, np.eye(len(bands))))[1]
 
 
 def solve(scaled: Scaled, factor: Factor, residual: Residual) -> Iterate:

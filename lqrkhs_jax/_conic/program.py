@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .._linalg import matmul, matvec, transpose
+from .._linalg import einsum, matmul, matvec
+from .._loops import add_at
 
 Unknowns = Float[Array, "stages width"]
 
@@ -36,13 +37,13 @@ class Points(eqx.Module):
         return matvec(self.matrix[..., :-1], step[self.stage])
 
     def add_gradient(self, total: Unknowns, slopes: Float[Array, "points outputs"]) -> Unknowns:
-        return total.at[self.stage].add(matvec(transpose(self.matrix[..., :-1]), slopes))
+        return add_at(total, self.stage, einsum("pow,po->pw", self.matrix[..., :-1], slopes))
 
     def add_hessian(
         self, total: Array, curvatures: Float[Array, "points outputs outputs"]
     ) -> Array:
         linear = self.matrix[..., :-1]
-        return total.at[self.stage].add(matmul(transpose(linear), matmul(curvatures, linear)))
+        return add_at(total, self.stage, einsum("pov,pow->pvw", linear, matmul(curvatures, linear)))
 
 
 class Smooth(eqx.Module):

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._linalg import matmul, matvec, transpose
 from . import loop, newton, riccati
-from .cones import Pieces
+from .cones import Stacked
 from .lanes import Lanes
 from .newton import Scaled
 from .program import Iterate, Program, Rows, Unknowns, augmented
@@ -21,7 +21,7 @@ _MOST_ROUNDS = 40
 
 
 class Survey(NamedTuple):
-    """`w` is best without the rows. `determined` tells whether no row is needed to fix the start."""
+    """`w` is best without the rows. If `determined`, no row is needed to fix the start."""
 
     w: Unknowns
     sizes: Sizes
@@ -144,9 +144,9 @@ def _centred(scaled: Scaled, found: Survey, duals: tuple[Array, ...], level: Arr
     """The point with these duals on which every piece has σ z = level."""
     program = scaled.program
 
-    def pieces(lanes: Lanes, dual: Array) -> Pieces:
+    def pieces(lanes: Lanes, dual: Array) -> Stacked:
         inverse = lanes.dual_pieces(lanes.cone(program.coupled), dual).inverse()
-        return inverse.times(jnp.where(lanes.active > 0, level, 1))
+        return inverse.times(jnp.where(lanes.active > 0, level, 1)).stacked()
 
     cones = tuple(map(jax.vmap(pieces), scaled.lanes, duals))
     costate = jnp.zeros((program.shape[0], program.n))

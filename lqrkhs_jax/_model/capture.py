@@ -42,10 +42,8 @@ class Captured(eqx.Module):
     def __call__(self, *args: PyTree) -> Array:
         jaxpr = self.operations.jaxpr
         values = [*self.numbers, *jax.tree.leaves(args)]
-        variables = [*jaxpr.constvars, *jaxpr.invars]
-        cast = [jnp.asarray(x, var.aval.dtype) for x, var in zip(values, variables, strict=True)]
-        count = len(self.numbers)
-        return jnp.asarray(jax.core.eval_jaxpr(jaxpr, cast[:count], *cast[count:])[0], float)  # pyright: ignore[reportAttributeAccessIssue]
+        cast = [jnp.asarray(x, var.aval.dtype) for x, var in zip(values, jaxpr.invars, strict=True)]
+        return jnp.asarray(jax.core.eval_jaxpr(jaxpr, (), *cast)[0], float)  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def capture(name: str, fn: Callable[..., Any], *examples: PyTree) -> Captured:
@@ -69,14 +67,8 @@ def capture(name: str, fn: Callable[..., Any], *examples: PyTree) -> Captured:
         return variables[-1]
 
     equations = [eqn.replace(invars=list(map(hoist, eqn.invars))) for eqn in closed.jaxpr.eqns]
-    jaxpr = jex.Jaxpr(
-        variables,
-        closed.jaxpr.invars,
-        closed.jaxpr.outvars,
-        equations,
-        closed.jaxpr.effects,
-        closed.jaxpr.debug_info,
-    )
+    variables, info = variables + closed.jaxpr.invars, closed.jaxpr.debug_info.with_unknown_names()
+    jaxpr = jex.Jaxpr([], variables, closed.jaxpr.outvars, equations, closed.jaxpr.effects, info)
     numbers = [x if isinstance(x, jax.Array) else np.array(x) for x in numbers]
     return Captured(tuple(numbers), _Operations(jaxpr))
 

@@ -1,6 +1,8 @@
 """Completes a tightening's stages into a cone program, with the events that happen at knots."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
@@ -11,10 +13,11 @@ from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from .._conic.program import Points, Program, Rows, Smooth, Unknowns, augmented
-from .._linalg import matmul, matvec, transpose
+from .._linalg import einsum, matmul, matvec, transpose
+from .._loops import add_at
 from .._mesh import Knots, knot_at, resolution
 from .._model.observations import weighted
-from .._model.standard import Convex, Model
+from .._model.standard import Convex, Model, Observations
 
 
 class Stages(NamedTuple):
@@ -37,13 +40,13 @@ def assemble(model: Model, knots: Knots, stages: Stages, free: tuple[bool, ...] 
         return _state_at(model, knots, stages, jnp.ravel(t))
 
     def missed(points: Points, C: Array, value: Array) -> Array:
-        return matmul(C, points.matrix).at[..., -1].add(-value)
+        return _plus_constant(matmul(C, points.matrix), -value)
 
     for target in model.observations:
         t, C, value, weight = weighted(target)
         points = state_at(t)
         error = missed(points, C, value)
-        cost = cost.at[points.stage].add(matmul(transpose(error), matmul(weight, error)))
+        cost = add_at(cost, points.stage, einsum("pov,pow->pvw", error, matmul(weight, error)))
 
     pins = []
     for pin in model.pins:
@@ -78,23 +81,36 @@ def knot_states(model: Model, stages: Stages, w: Unknowns) -> Float[Array, "stag
 
 def event_cost(model: Model, knots: Knots, x: Float[Array, "stages+1 n"]) -> Float[Array, ""]:
     """The targets and losses, from the states at the knots."""
-    total = jnp.zeros(())
-    for target in model.observations:
-        t, C, value, weight = weighted(target)
-        error = matvec(C, x[knot_at(model, knots, t)]) - value
-        total += jnp.sum(error * matvec(weight, error))
-    for loss in model.losses:
-        states = x[knot_at(model, knots, jnp.ravel(loss.t))]
-        total += loss.fn(states) if loss.joint else jax.vmap(loss.fn)(states, _data(loss)).sum()
-    return total
+    return sum((price(x[knot_at(model, knots, t)]) for t, price in _events(model)), jnp.zeros(()))
 
 
-def event_forces(model: Model, knots: Knots, x: Array, prices: Array) -> Float[Array, "stages+1 n"]:
+def event_forces(
+    model: Model, knots: Knots, x: Float[Array, "stages+1 n"], prices: Array
+) -> Float[Array, "stages+1 n"]:
     """The jump of the costate at each knot."""
-    forces = jax.grad(event_cost, argnums=2)(model, knots, x)
+    forces = jnp.zeros_like(x)
+    for t, price in _events(model):
+        stage = knot_at(model, knots, t)
+        forces = add_at(forces, stage, jax.grad(price)(x[stage]))
     for pin, price in zip(model.pins, pin_prices(model, prices), strict=True):
-        forces = forces.at[knot_at(model, knots, pin.t)].add(price @ pin.C.value)
+        stage = knot_at(model, knots, pin.t[None])
+        forces = add_at(forces, stage, matmul(price[None], pin.C.value))
     return forces
+
+
+def _events(model: Model) -> list[tuple[Array, Callable[[Array], Array]]]:
+    """The times of each target and loss, and its cost as a function of the states there."""
+
+    def of_target(target: Observations, x: Array) -> Array:
+        _, C, value, weight = weighted(target)
+        error = matvec(C, x) - value
+        return jnp.sum(error * matvec(weight, error))
+
+    def of_loss(loss: Convex, x: Array) -> Array:
+        return loss.fn(x) if loss.joint else jax.vmap(loss.fn)(x, _data(loss)).sum()
+
+    kinds = (of_target, model.observations), (of_loss, model.losses)
+    return [(jnp.ravel(e.t), functools.partial(fn, e)) for fn, items in kinds for e in items]
 
 
 def pin_prices(model: Model, prices: Float[Array, " equalities"]) -> list[Array]:
@@ -116,8 +132,12 @@ def _state_at(model: Model, knots: Knots, stages: Stages, t: Float[Array, " time
     inside = t + jnp.where(is_later, -2, 2) * resolution(model)
     slope = matmul(plant.A(inside), x) + matmul(plant.B(inside), stages.ends[stage, 1 * is_later])
     if plant.drift is not None:
-        slope = slope.at[..., -1].add(plant.drift(inside))
+        slope = _plus_constant(slope, plant.drift(inside))
     return Points(stage, x + (slide - lax.stop_gradient(slide))[:, None, None] * slope)
+
+
+def _plus_constant(matrix: Float[Array, "... width+1"], constant: Float[Array, "..."]) -> Array:
+    return matrix + constant[..., None] * np.eye(matrix.shape[-1])[-1]
 
 
 def _data(loss: Convex) -> PyTree:

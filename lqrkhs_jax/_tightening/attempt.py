@@ -8,7 +8,6 @@ on. Its answer is then inspected, and if a bound could be broken it resumes with
 import dataclasses
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int

@@ -41,7 +41,7 @@ def none(model: Model) -> Conflict:
 
 def evident(model: Model, sizes: Sizes) -> Conflict:
     """Limits that exclude every value, or the start. No solve is needed to prove those."""
-    spans = none(model).spans
+    spans = {}
     for group, size in zip(groups(model), sizes.rows, strict=True):
         for bound, allowance in zip(
             group.bounds, group.split(0.3 * model.tolerance * size.max(0)), strict=True
@@ -65,15 +65,15 @@ def evident(model: Model, sizes: Sizes) -> Conflict:
                 outside &= True if bound.D is None else jnp.all(bound.D(t[0]) == 0, axis=1)
                 broken |= (outside.any() & (opens <= model.t0)) & (np.arange(len(t)) == 0)
             when = jnp.where(t - inset == first, first, t)
-            spans = spans.at[bound.index].set(_span(broken & (first <= last), when, when))
-    return Conflict(spans)
+            spans[bound.index] = _span(broken & (first <= last), when, when)
+    return _collected(model, spans)
 
 
 def of_ray(
     model: Model, knots: Knots, duals: tuple[PerRow, ...], prices: Array, sizes: Sizes
 ) -> Conflict:
     """The constraints that carry a notable share of a ray of multipliers."""
-    loads, spans = {}, none(model).spans
+    loads, spans = {}, {}
     for group, dual, size in zip(groups(model), duals, sizes.rows, strict=True):
         for bound, load in zip(
             group.bounds, group.split((dual.sum(-1) * size).sum(1)), strict=True
@@ -91,8 +91,13 @@ def of_ray(
     heaviest = jnp.max(jnp.array([0.0, *(load.sum() for load, _, _ in loads.values())]))
     for index, (load, first, last) in loads.items():
         notable = (load.sum() > _NOTABLE * heaviest) & (load > _NOTABLE * load.max())
-        spans = spans.at[index].set(_span(notable, first, last))
-    return Conflict(spans)
+        spans[index] = _span(notable, first, last)
+    return _collected(model, spans)
+
+
+def _collected(model: Model, spans: dict[int, Array]) -> Conflict:
+    blank = none(model).spans
+    return Conflict(jnp.array([spans.get(i, span) for i, span in enumerate(blank)]).reshape(-1, 2))
 
 
 def _span(marked: Array, first: Array, last: Array) -> Float[Array, " 2"]:

@@ -164,10 +164,7 @@ def states(
 def along_nodes(
     table: Float[Array, "... rows nodes"], values: Float[Array, "... nodes i j"]
 ) -> Float[Array, "... rows i j"]:
-    if table.size == math.prod(table.shape[-2:]):
-        # One product for all intervals, which is far faster than one for each.
-        table = table.reshape(table.shape[-2:])
-        return jnp.moveaxis(jnp.tensordot(table, values, (1, values.ndim - 3)), 0, -3)
+
     flat = matmul(table, values.reshape(*values.shape[:-2], -1))
     return flat.reshape(*flat.shape[:-1], *values.shape[-2:])
 
@@ -226,7 +223,8 @@ def _exponentials(
 ) -> Array:
     exponents = np.arange(_TERMS)
     digits = [jnp.where(exponents >> j & 1, span[:, None] ** 2**j, 1) for j in range(5)]
-    return jnp.tensordot(math.prod(digits), terms, 1)
+    flat = matmul(stored(math.prod(digits)), terms.reshape(_TERMS, -1))
+    return flat.reshape(len(span), *terms.shape[1:])
 
 
 def _transitions(

@@ -1,13 +1,14 @@
-"""Looks at an iterate in continuous time: does it keep the bounds, and how far is it from optimal?"""
+"""An iterate in continuous time: does it keep the bounds, and how far is it from optimal?"""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._conic.lanes import PerRow
-from .._linalg import matmul, matvec, symmetric, transpose
+from .._linalg import definite_inverse, matmul, matvec, symmetric, transpose
 from .._loops import either, map_stages
 from .._model.signals import Signal
 from .._model.standard import Limits, Model, Plant
@@ -101,7 +102,9 @@ def inspect(
                 )
 
             on_x, on_u = jax.grad(work, (0, 1))(x, u)
-            own = (2 * weights * slopes[0]).at[:, -1, -1].add(point.costate)
+            own = 2 * weights * slopes[0] + jnp.pad(
+                point.costate[:, None, None], [(0, 0), (grid.pieces - 1, 0), (NODES - 1, 0), (0, 0)]
+            )
             through_x = jax.vmap(pull_back)(jnp.stack([own - on_x, on_x]))[0]
             nodal = through_x + jnp.stack([2 * weights * slopes[1] - on_u, on_u])
             gradient, opposing = matmul(polynomials.extension().T, nodal)
@@ -128,8 +131,8 @@ def inspect(
 
 def bulge_shape(intervals: Intervals) -> Float[Array, "intervals coefficients"]:
     """It vanishes wherever the polynomial meets the slack at a knot."""
-    inner = jnp.pad(jnp.ones(COEFFICIENTS - 2), 1)
-    return jnp.where(has_layer(intervals)[:, None], inner.at[0].set(1), inner)
+    index = np.arange(COEFFICIENTS)
+    return 1.0 * (((index > 0) | has_layer(intervals)[:, None]) & (index < COEFFICIENTS - 1))
 
 
 def _symmetric(grid: Grid, signal: Signal) -> Array:
@@ -235,7 +238,7 @@ def _stationarity(model: Model, grid: Grid, gradient: Array, opposing: Array) ->
     width, shares = grid.intervals.width, grid.weights[..., 1:-1, None]
     scale = 1 / jnp.where(width > 0, 4 * width, jnp.inf)
     R = model.plant.R
-    ease = jnp.linalg.inv(
+    ease = definite_inverse(
         _symmetric(grid, R)[..., 1:-1, :, :] if not R.is_constant else _symmetric(grid, R)
     )
 

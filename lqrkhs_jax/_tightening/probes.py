@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._linalg import matmul
+from .._linalg import einsum, matmul
 from .._loops import map_stages
 from .._model.capture import Captured
 from .._model.signals import Signal
@@ -76,7 +76,7 @@ def probe(model: Model, intervals: Intervals, live: Array | None) -> Misfits:
             applies = ((opens <= middle) & (middle <= closes) & (intervals.width > 0))[:, None]
             error = error.reshape(count, -1) - _noise(signal, intervals, values)
             error = jnp.where(applies, jnp.maximum(error, 0), 0)
-            tail = abs(jnp.tensordot(polynomials.to_chebyshev()[-2:], values, 1)).sum(0)
+            tail = abs(einsum("kj,jsi->ksi", polynomials.to_chebyshev()[-2:], values)).sum(0)
             hidden |= jnp.any(~(error <= 100 * tail + 1e-10 * abs(values).max(0)), axis=1)
             errors[signal.name] = jnp.where(jnp.isfinite(error), error, 0).reshape(
                 count, *signal.shape

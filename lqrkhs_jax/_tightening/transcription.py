@@ -11,13 +11,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._conic.program import Rows
-from .._linalg import matmul, symmetric, transpose
+from .._linalg import einsum, matmul, symmetric, transpose
 from .._loops import map_stages
 from .._model.standard import Model
 from . import flows, polynomials
 from .assembly import Stages
 from .flows import Grid, Intervals
-from .polynomials import COEFFICIENTS, MODES, NODES
+from .polynomials import COEFFICIENTS, MODES
 from .rows import Group, groups
 
 _LAYERED = 30.0
@@ -143,4 +143,4 @@ def _gram(
 ) -> Array:
     flat = len(values), -1, values.shape[-1]
     weighted = weights * matmul(metric, values)
-    return symmetric(matmul(transpose(values.reshape(flat)), weighted.reshape(flat)))
+    return symmetric(einsum("skv,skw->svw", values.reshape(flat), weighted.reshape(flat)))

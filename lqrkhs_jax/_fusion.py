@@ -1,0 +1,115 @@
+"""Has XLA compile long runs of small operations, loops included, as single CPU functions.
+
+XLA otherwise compiles and dispatches each operation on its own, which on small blocks costs several
+times the arithmetic. One function cannot call a library, so runs end wherever that might happen.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.extend.core as jex
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jaxtyping import Array
+
+from ._contraction import LARGEST_REDUCTION, calls_library
+
+_SIMPLE = """
+    abs add add_any and atan2 broadcast_in_dim bitcast_convert_type ceil clamp concatenate
+    convert_element_type copy cos div dynamic_slice dynamic_update_slice eq exp expm1 floor gather
+    ge gt integer_pow iota is_finite le le_to log log1p logistic lt lt_to max min mul ne neg not
+    optimization_barrier or pad pow reduce_precision rem reshape rev round rsqrt select_n
+    shift_right_arithmetic sign sin slice split sqrt square squeeze stack stop_gradient sub tanh
+    tile transpose unstack unvmap_any
+"""
+_REDUCTIONS = "argmax argmin cumsum reduce_and reduce_max reduce_min reduce_or reduce_sum"
+_CALLS = """
+    checkpoint closed_call cond custom_jvp_call custom_vmap_call jit remat2 scan while
+"""
+_SHORTEST_RUN = 4
+
+
+def evaluate(jaxpr: Any, constants: Sequence[Array], *args: Array) -> list[Array]:
+    """Like `eval_jaxpr`, but fused. The result must be lowered for a CPU, and not transformed."""
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))
+    last_use = {var: i for i, eqn in enumerate(jaxpr.eqns) for var in _variables(eqn.invars)}
+    last_use |= dict.fromkeys(_variables(jaxpr.outvars), len(jaxpr.eqns))
+    end = 0
+    for is_inline, group in itertools.groupby(jaxpr.eqns, _is_inline):
+        run = [eqn if is_inline else _fused_inside(eqn) for eqn in group]
+        end += len(run)
+        needed = _variables([var for eqn in run for var in eqn.invars])
+        inputs = [var for var in needed if var in values]
+        outputs = [var for eqn in run for var in eqn.outvars if last_use.get(var, -1) >= end]
+        part = jex.Jaxpr(
+            [], inputs, outputs, run, jaxpr.effects, jaxpr.debug_info.with_unknown_names()
+        )
+        worthwhile = len(run) >= _SHORTEST_RUN or any(map(_is_call, run))
+        call = _as_one_function if is_inline and worthwhile and outputs else _plainly
+        values |= zip(outputs, call(part, [values[var] for var in inputs]), strict=True)
+    return [var.val if isinstance(var, jex.Literal) else values[var] for var in jaxpr.outvars]
+
+
+def _variables(atoms: Sequence[Any]) -> list[Any]:
+    return list(dict.fromkeys(atom for atom in atoms if not isinstance(atom, jex.Literal)))
+
+
+def _is_call(eqn: Any) -> bool:
+    return eqn.primitive.name in _names(_CALLS)
+
+
+def _is_inline(eqn: Any) -> bool:
+    name = eqn.primitive.name
+    if name == "contract":
+        return not calls_library(*(var.aval for var in eqn.invars), eqn.params["axes"])
+    if name in _names(_REDUCTIONS):
+        return math.prod(eqn.invars[0].aval.shape) <= LARGEST_REDUCTION
+    if _is_call(eqn):
+        return all(all(map(_is_inline, inner.eqns)) for inner in jex.jaxprs_in_params(eqn.params))
+    return name in _names(_SIMPLE)
+
+
+@functools.cache
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def _fused_inside(eqn: Any) -> Any:
+    def fused(item: Any) -> Any:
+        if not isinstance(item, jex.Jaxpr | jex.ClosedJaxpr):
+            return item
+        inner, constants = getattr(item, "jaxpr", item), getattr(item, "consts", ())
+        shapes = [var.aval for var in inner.invars]
+        result = jax.make_jaxpr(functools.partial(evaluate, inner, constants))(*shapes)
+        return result if isinstance(item, jex.ClosedJaxpr) else result.jaxpr
+
+    return eqn.replace(params=jax.tree.map(fused, eqn.params)) if _is_call(eqn) else eqn
+
+
+def _plainly(jaxpr: Any, args: Sequence[Array]) -> list[Array]:
+    return jax.core.eval_jaxpr(jaxpr, (), *args)  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def _as_one_function(jaxpr: Any, args: Sequence[Array]) -> list[Array]:
+    passed = {i: x for i, x in enumerate(args) if isinstance(x, jax.core.Tracer) and x.size}  # pyright: ignore[reportAttributeAccessIssue]
+    if not passed:
+        return _plainly(jaxpr, args)
+
+    def function(passed: dict[int, Array]) -> tuple[list[Array], Array]:
+        filled = [
+            passed.get(i, x) if jnp.size(x) else jnp.zeros(x.shape, x.dtype)
+            for i, x in enumerate(args)
+        ]
+        # XLA aborts if it can optimise away every use of an argument, so each one is also read.
+        firsts = [lax.slice(x, [0] * x.ndim, [1] * x.ndim) for x in passed.values()]
+        touched = [lax.convert_element_type(lax.reshape(x, ()), float) for x in firsts]
+        return _plainly(jaxpr, filled), functools.reduce(lax.add, touched)
+
+    results, touched = jax.jit(function)(lax.optimization_barrier(passed))
+    touched = set_xla_metadata(touched, xla_cpu_small_call="true", inlineable="false")
+    return lax.optimization_barrier((results, touched))[0]

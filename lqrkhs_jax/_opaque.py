@@ -1,0 +1,134 @@
+"""A call that JAX's transformations cannot open, so that its body keeps two properties.
+
+It computes in float64. A `with jax.enable_x64()` block is not enough for that, because JAX
+differentiates, batches and lowers a function after the block has exited. Here every rule re-enters
+the block. And, if asked, it is fused for a CPU on lowering, after every transformation.
+"""
+
+import contextvars
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core as jex
+import jax.numpy as jnp
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+from jaxtyping import Array, PyTree
+
+from . import _fusion
+
+_fusing = contextvars.ContextVar("fusing", default=False)
+
+
+def kernel(fn: Callable[[], PyTree]) -> PyTree:
+    """`fn()`, compiled into as few CPU functions as its operations allow. Derivatives recompute it."""
+    return fn() if _fusing.get() else call(fn, fuse=True)
+
+
+def call(fn: Callable[..., PyTree], *args: Array, fuse: bool = False) -> PyTree:
+    token = _fusing.set(fuse)
+    try:
+        with jax.enable_x64():
+            closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    finally:
+        _fusing.reset(token)
+    inner = closed.jaxpr
+    variables, info = [*inner.constvars, *inner.invars], inner.debug_info.with_unknown_names()
+    jaxpr = jex.Jaxpr([], variables, inner.outvars, inner.eqns, inner.effects, info)
+    jaxpr, used = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    operands = itertools.compress([*closed.consts, *args], used)
+    results = _opaque.bind(*operands, jaxpr=jaxpr, fuse=fuse)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _evaluate(*args: Array, jaxpr: Any, fuse: bool = False) -> Sequence[Array]:
+    with jax.enable_x64():
+        return jax.core.eval_jaxpr(jaxpr, (), *args)  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def _restrict(
+    jaxpr: Any, args: Sequence[Array], inputs: Sequence[int], outputs: Sequence[int]
+) -> Callable[..., list[Array]]:
+    """The chosen outputs of `jaxpr` as a function of the chosen inputs."""
+    wanted = [j in outputs for j in range(len(jaxpr.outvars))]
+    jaxpr, _ = pe.dce_jaxpr(jaxpr, wanted, instantiate=True)
+
+    def restricted(*varied: Array) -> list[Array]:
+        replaced = dict(zip(inputs, varied, strict=True))
+        return list(_evaluate(*(replaced.get(i, arg) for i, arg in enumerate(args)), jaxpr=jaxpr))
+
+    return restricted
+
+
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: Any, fuse: bool
+) -> tuple[Any, Any]:
+    count, shapes = len(primals), [var.aval for var in jaxpr.outvars]
+    inputs = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    outputs = [j for j, out in enumerate(shapes) if jnp.issubdtype(out.dtype, jnp.floating)]
+
+    def push(*args: Array) -> list[Array]:
+        fn = _restrict(jaxpr, args[:count], inputs, outputs)
+        return jax.jvp(fn, [args[i] for i in inputs], list(args[count:]))[1]
+
+    pushed = call(push, *primals, *(tangents[i] for i in inputs), fuse=fuse)
+    pushed = dict(zip(outputs, pushed, strict=True))
+    results = _opaque.bind(*primals, jaxpr=jaxpr, fuse=fuse)
+    return results, [pushed.get(j, ad.Zero(out.to_tangent_aval())) for j, out in enumerate(shapes)]
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any, fuse: bool) -> list[Array | None]:
+    inputs = [i for i, arg in enumerate(args) if ad.is_undefined_primal(arg)]
+    outputs = [j for j, cotangent in enumerate(cotangents) if not isinstance(cotangent, ad.Zero)]
+
+    def pull() -> list[Array]:
+        zeros = [ad.zeros_like_aval(args[i].aval) for i in inputs]
+        pull_back = jax.vjp(_restrict(jaxpr, args, inputs, outputs), *zeros)[1]
+        return list(pull_back([cotangents[j] for j in outputs]))
+
+    pulled = dict(zip(inputs, call(pull, fuse=fuse), strict=True))
+    return [pulled.get(i) for i in range(len(args))]
+
+
+def _batch(
+    args: Sequence[Array], axes: Sequence[int | None], *, jaxpr: Any, fuse: bool
+) -> tuple[Any, Any]:
+    results = call(
+        jax.vmap(functools.partial(_evaluate, jaxpr=jaxpr), tuple(axes)), *args, fuse=fuse
+    )
+    return results, [0] * len(results)
+
+
+def _prune(wanted: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+    if not any(wanted):
+        return [False] * len(eqn.invars), None
+    jaxpr, used = pe.dce_jaxpr(eqn.params["jaxpr"], wanted)
+    return used, eqn.replace(
+        invars=list(itertools.compress(eqn.invars, used)),
+        outvars=list(itertools.compress(eqn.outvars, wanted)),
+        params=eqn.params | {"jaxpr": jaxpr},
+    )
+
+
+def _lower(context: Any, *args: Any, jaxpr: Any, fuse: bool, on_cpu: bool = False) -> Any:
+    plain, fused = (
+        functools.partial(_evaluate, jaxpr=jaxpr),
+        functools.partial(_fusion.evaluate, jaxpr, ()),
+    )
+    with jax.enable_x64():
+        return mlir.lower_fun(fused if fuse and on_cpu else plain)(context, *args)
+
+
+_opaque = jex.Primitive("float64_call")
+_opaque.multiple_results = True
+_opaque.def_impl(_evaluate)
+_opaque.def_abstract_eval(lambda *_, jaxpr, fuse: [var.aval for var in jaxpr.outvars])
+mlir.register_lowering(_opaque, _lower)
+mlir.register_lowering(_opaque, functools.partial(_lower, on_cpu=True), platform="cpu")
+ad.primitive_jvps[_opaque] = _jvp
+ad.primitive_transposes[_opaque] = _transpose
+batching.primitive_batchers[_opaque] = _batch
+pe.dce_rules[_opaque] = _prune
