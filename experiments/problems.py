@@ -37,6 +37,13 @@ def corridor():
     return lq.Problem(system, x0=[0, 0], constraints=[walls])
 
 
+def cartpole(t, x, u, cart=1.0, bob=0.2, length=0.5):
+    """The rates of the position, the angle from upright, and their speeds."""
+    sin, cos = jnp.sin(x[1]), jnp.cos(x[1])
+    push = (u[0] + bob * sin * (length * x[3] ** 2 - GRAVITY * cos)) / (cart + bob * sin**2)
+    return jnp.stack([x[2], x[3], push, (GRAVITY * sin - push * cos) / length])
+
+
 def cartpole_system(cart=1.0, bob=0.2, length=0.5):
     """Linearised about the upright pole."""
     A = np.eye(4, k=2)
