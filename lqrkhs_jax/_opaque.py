@@ -24,7 +24,7 @@ _fusing = contextvars.ContextVar("fusing", default=False)
 
 
 def kernel(fn: Callable[[], PyTree]) -> PyTree:
-    """`fn()`, compiled into as few CPU functions as its operations allow. Derivatives recompute it."""
+    """`fn()`, compiled into as few CPU functions as can hold it. Derivatives recompute it."""
     return fn() if _fusing.get() else call(fn, fuse=True)
 
 

@@ -54,7 +54,7 @@ class Pieces(NamedTuple):
         return jax.tree.map(jnp.subtract, self, other)
 
     def approach(self, step: "Pieces") -> Entry:
-        """The reciprocal of the multiple of `step` that takes the inverse of these out of the cone."""
+        """One over the multiple of `step` that takes the inverse of these out of the cone."""
         mean = self.dot(step) / 2
         return jnp.sqrt(jnp.maximum(mean**2 - self.determinant * step.determinant, 0)) - mean
 

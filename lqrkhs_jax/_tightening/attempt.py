@@ -26,7 +26,7 @@ from .._model.standard import Model
 from . import conflict, flows, warm
 from .assembly import assemble, barrier, event_cost, event_forces, knot_states
 from .base import Request
-from .inspection import Point, Report, RowReport, bulge_shape, inspect
+from .inspection import Point, Report, RowReport, Slack, bulge_shape, inspect
 from .probes import probe
 from .transcription import transcribe
 
@@ -79,7 +79,7 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
     intervals = flows.between(model, knots, live)
     misfits, stages = (
         probe(model, intervals, live),
-        transcribe(model, intervals, live, relaxed, ends=False),
+        transcribe(model, intervals, live, relaxed),
     )
     weights = barrier(knots, request.smoothing)
     program = dataclasses.replace(
@@ -118,7 +118,11 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
         later = jnp.pad(iterate.costate[1:, : model.plant.n], ((0, 1), (0, 0)))
         costate = later + event_forces(model, knots, x, iterate.prices)[1:]
         errors = [run.totals.infeasibility * size[..., None] for size in last.sizes.rows]
-        point = Point(iterate.w, costate, duals, tuple(map(jnp.subtract, total, errors)))
+        slacks = tuple(
+            Slack(rows.values(iterate.w), rows.limit, margin - error, dual)
+            for rows, margin, error, dual in zip(program.rows, total, errors, duals, strict=True)
+        )
+        point = Point(iterate.w, costate, slacks)
         judged = jnp.asarray(relaxed) | (request.most is not None)
         report = inspect(model, intervals, misfits, point, live, relaxed, judged)
 
@@ -284,7 +288,7 @@ def _verdict(
             waste += jnp.sum(abs(bill - full * row.violation) + mass * row.need, (1, 2))
             paid += bill.sum((1, 2))
     # On a boundary arc the duals are not unique, and their gradient overstates what can be saved.
-    errors = jnp.minimum(gradient.likely, looseness + report.last_mode + gradient.unopposed)
+    errors = jnp.minimum(gradient.likely, looseness + gradient.last_mode + gradient.unopposed)
 
     size = report.state_size.max(0)
     allowed = 3 * model.tolerance * size + 1e-300

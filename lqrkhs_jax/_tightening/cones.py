@@ -15,7 +15,7 @@ from . import flows, polynomials
 from .assembly import assemble, barrier
 from .base import AbstractTightening, Outcome, Request
 from .search import search
-from .transcription import transcribe
+from .transcription import differentiable_stages
 
 
 class Cones(AbstractTightening):
@@ -31,7 +31,7 @@ class Cones(AbstractTightening):
         return search(model, request)
 
     def program(self, model: Model, knots: Knots, smoothing: Array | None) -> Program:
-        stages = transcribe(model, flows.between(model, knots, None), None, False, ends=True)
+        stages = differentiable_stages(model, flows.between(model, knots, None))
         return dataclasses.replace(
             assemble(model, knots, stages), barrier=barrier(knots, smoothing)
         )
@@ -39,21 +39,23 @@ class Cones(AbstractTightening):
     def path(
         self, model: Model, knots: Knots, w: Unknowns, t: Float[Array, " times"], *, control: bool
     ) -> Array:
-        index = _mesh.interval_at(knots, t)
+        plant, index = model.plant, _mesh.interval_at(knots, t)
         start, width = knots[:-1], jnp.diff(knots)
-        s = (t - start[index]) / width[index]
+        s = ((t - start[index]) / width[index])[:, None]
         if control:
-            return flows.inputs(model.plant, s, w[index])
+            return flows.inputs(plant, s, w[index])[:, 0]
         if len(t) < len(w):
             start, width, w, index = start[index], width[index], w[index], jnp.arange(len(t))
 
-        def states(grid: flows.Grid) -> Array:
-            x = flows.states(model.plant, grid, w, flows.inputs(model.plant, grid.s, w))
-            series, piece, local = matmul(polynomials.to_chebyshev(), x), 0, s
-            if grid.pieces > 1:
-                piece = jnp.sum(grid.edges[index, 1:-1] <= s[:, None], axis=1)
-                local = (s - grid.edges[index, piece]) / jnp.diff(grid.edges)[index, piece]
-            series = series[index, piece]
-            return polynomials.series(lambda j: series[:, j], local[:, None])
+        def visit(carry: tuple[Array, Array], panel: flows.Panel, _: int) -> tuple[Array, Array]:
+            x = flows.trajectory(plant, panel, carry[0], w)[0]
+            series, (inside, local) = (
+                matmul(polynomials.to_chebyshev(), x)[index],
+                panel.locate(s, index),
+            )
+            return x[:, -1], jnp.where(
+                inside, polynomials.series(lambda j: series[:, j], local), carry[1]
+            )
 
-        return flows.on_grid(flows.spanning(model, start, width), states)
+        init = flows.first_states(plant, w), jnp.zeros((len(t), plant.n))
+        return flows.differentiable_fold(visit, init, flows.spanning(model, start, width))[1]

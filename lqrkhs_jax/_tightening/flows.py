@@ -2,22 +2,24 @@
 
 While the plant is slow on an interval, x(s) = Φ(s) (x(0) + ∫ Φ⁻¹ (B u + drift)), with Φ a matrix
 exponential, or a diffrax solution if A varies. On a stiff interval Φ⁻¹ would overflow. That one is
-cut into pieces that shrink towards both ends, to follow the boundary layers of the state and the
-costate, and each piece is solved by Gauss collocation.
+cut into panels that shrink towards its ends, to follow the boundary layers of the state and the
+costate, and each panel is solved by Gauss collocation.
 """
 
+import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
+from equinox.internal import unvmap_any
 from jax import lax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
-from .._linalg import matmul, spectral_radius, stored
+from .._linalg import einsum, matmul, spectral_radius, stored
 from .._loops import either, map_stages, scan
 from .._mesh import Knots, resolution
 from .._model.signals import Signal
@@ -26,9 +28,12 @@ from . import polynomials
 from .polynomials import GAUSS, MODES, NODES
 
 SLOW = 3.0
-"""The largest product of an interval's width and the plant's rate that needs no pieces."""
+"""The largest product of an interval's width and the plant's rate that needs no panels."""
+_ALL = slice(None)
 _TERMS = 20
 _LEVELS = 7
+MOST_PANELS = 2 * _LEVELS
+_GROWTH = 3.0
 
 
 class Intervals(NamedTuple):
@@ -46,39 +51,37 @@ class Intervals(NamedTuple):
         return _times(self.start, self.width, self.inset, s)
 
 
-class Grid(NamedTuple):
-    """The pieces of each interval, as shares of its width, and their nodes.
-
-    Intervals that are one piece each share a single row of `edges`.
-    """
+class Panel(NamedTuple):
+    """A part of each interval, between two shares of its width. They may be common to all."""
 
     intervals: Intervals
-    edges: Float[Array, "intervals pieces+1"]
+    low: Float[Array, " intervals"]
+    high: Float[Array, " intervals"]
+    stiff: Bool[Array, ""] | bool
 
     @property
-    def pieces(self) -> int:
-        return self.edges.shape[1] - 1
+    def s(self) -> Float[Array, "intervals nodes"]:
+        return self.low[:, None] + (self.high - self.low)[:, None] * polynomials.nodes()
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        return len(self.intervals.start), self.pieces, NODES
-
-    @property
-    def s(self) -> Float[Array, "intervals pieces nodes"]:
-        return self.edges[:, :-1, None] + jnp.diff(self.edges)[..., None] * polynomials.nodes()
-
-    @property
-    def times(self) -> Float[Array, "intervals pieces nodes"]:
+    def times(self) -> Float[Array, "intervals nodes"]:
         return self.intervals.times(self.s)
 
     @property
-    def weights(self) -> Float[Array, "intervals pieces nodes"]:
+    def weights(self) -> Float[Array, "intervals nodes"]:
         """Those of the mean over an interval."""
-        return jnp.diff(self.edges)[..., None] * polynomials.weights()
+        return (self.high - self.low)[:, None] * polynomials.weights()
 
     def sample(self, signal: Signal) -> Array:
         """At the nodes, or without their axes if it is constant."""
         return signal.value if signal.is_constant else signal(self.times)
+
+    def locate(self, s: Array, index: Array | slice = _ALL) -> tuple[Array, Array]:
+        """Whether the panels at `index` hold the rows of `s`, and at what share of themselves."""
+        low, high = self.low[:, None], self.high[:, None]
+        low, high = (low, high) if len(low) == 1 else (low[index], high[index])
+        inside = ((low <= s) | (low == 0)) & ((s < high) | (high == 1))
+        return inside, jnp.where(inside, (s - low) / (high - low), 0)
 
 
 def rate(A: Signal, times: Float[Array, "... samples"]) -> Float[Array, "..."]:
@@ -114,51 +117,103 @@ def spanning(model: Model, start: Array, width: Array, live: Array | None = None
     return map_stages(chunk, live, start, width, inset)
 
 
-def on_grid(intervals: Intervals, fn: Callable[[Grid], PyTree]) -> PyTree:
-    """`fn` of a grid that resolves the intervals. Its result must not have an axis of pieces."""
-
-    def graded() -> PyTree:
-        first = jnp.minimum(SLOW / intervals.stiffness, 0.5 / _LEVELS)[:, None]
-        half = jnp.pad(first * (0.5 / first) ** np.linspace(0, 1, _LEVELS), ((0, 0), (1, 0)))
-        return fn(Grid(intervals, jnp.concatenate([half, 1 - half[:, -2::-1]], axis=1)))
-
-    return either(jnp.any(intervals.stiffness > SLOW), graded, lambda: fn(whole(intervals)))
+Step = Callable[[PyTree, Panel, Any], PyTree]
+"""From a carry, a panel and its index to the next carry."""
 
 
-def whole(intervals: Intervals) -> Grid:
-    return Grid(intervals, jnp.array([[0.0, 1.0]]))
+def fold(
+    step: Step,
+    init: PyTree,
+    intervals: Intervals,
+    both_ends: Array | bool = False,
+    *,
+    reverse: bool = False,
+) -> PyTree:
+    """Visits as few panels as resolve the intervals. It has no reverse derivative."""
+    stiffness = intervals.stiffness.max()
+    levels = jnp.ceil(jnp.log(stiffness / (2 * SLOW)) / math.log(_GROWTH)) + 1
+    levels = jnp.where(levels > 2, jnp.minimum(levels, _LEVELS), 2).astype(int)
+    stiff = unvmap_any(stiffness > SLOW)
+    count = jnp.where(stiff, levels + jnp.where(both_ends, levels, 1), 1)
+
+    def visit(visited: Array, carry: PyTree) -> PyTree:
+        index = count - 1 - visited if reverse else visited
+        low, high = _edges(intervals, index, levels, both_ends)
+        return step(carry, Panel(intervals, stiff * low, jnp.where(stiff, high, 1), stiff), index)
+
+    return lax.fori_loop(0, count, visit, init)
 
 
-def features(plant: Plant, grid: Grid) -> tuple[Array, Array]:
-    """The state and the input at the nodes, as matrices that act on (v, x, 1)."""
-    n, m, modes = plant.n, plant.m, polynomials.modes(grid.s)
-    decisions, columns = MODES * m, MODES * m + n + 1
-    u = (modes[..., None, :, None] * np.eye(m)[:, None]).reshape(*grid.s.shape, m, decisions)
-    u = jnp.pad(u, [(0, 0)] * 4 + [(0, n + 1)])
-    forcing = matmul(grid.sample(plant.B), u)
-    if plant.drift is not None:
-        forcing += grid.sample(plant.drift)[..., None] * np.eye(1, columns, columns - 1)
-    start = jnp.broadcast_to(np.eye(n, columns, decisions), (grid.shape[0], n, columns))
-    x = _respond(plant.A, grid, start, jnp.broadcast_to(forcing, (*grid.shape, n, columns)))
-    return x, jnp.broadcast_to(u, (*grid.shape, m, columns))
+def differentiable_fold(step: Step, init: PyTree, intervals: Intervals) -> PyTree:
+    """Likewise, on either one panel or the finest set. It compiles `step` for each."""
+
+    @jax.checkpoint
+    def visit(carry: PyTree, index: Array) -> tuple[PyTree, None]:
+        return step(
+            carry, Panel(intervals, *_edges(intervals, index, _LEVELS, False), True), index
+        ), None
+
+    return either(
+        jnp.any(intervals.stiffness > SLOW),
+        lambda: lax.scan(visit, init, jnp.arange(_LEVELS + 1))[0],
+        lambda: step(init, whole(intervals), 0),
+    )
+
+
+def whole(intervals: Intervals) -> Panel:
+    return Panel(intervals, jnp.zeros(1), jnp.ones(1), False)
+
+
+def _edges(intervals: Intervals, index: Array, levels: Any, both_ends: Any) -> tuple[Array, Array]:
+    """Geometric up to the middle, and then either mirrored or one panel."""
+    first, edge = (
+        jnp.minimum(SLOW / intervals.stiffness, 0.5 / levels),
+        index + np.arange(2)[:, None],
+    )
+    level = jnp.where(edge <= levels, edge, both_ends * (2 * levels - edge))
+    near = (level > 0) * 0.5 * jnp.exp(jnp.log(2 * first) * (levels - level) / (levels - 1))
+    low, high = stored(jnp.where(edge <= levels, near, 1 - near))
+    return low, high
+
+
+def features(
+    plant: Plant, panel: Panel, start: Float[Array, "intervals n columns"]
+) -> tuple[Array, Array]:
+    """The state and the input at the nodes, as matrices that act on (v, x, 1) like `start`."""
+    count, _, columns = start.shape
+    selection = np.eye(MODES * plant.m, columns).reshape(MODES, plant.m, columns)
+    u = einsum("ikj,jmc->ikmc", polynomials.modes(panel.s), selection)
+    u = jnp.broadcast_to(u, (count, NODES, plant.m, columns))
+    return _driven(plant, panel, start, u), u
+
+
+def trajectory(
+    plant: Plant, panel: Panel, start: Float[Array, "intervals n"], w: Array
+) -> tuple[Array, Array]:
+    """The state and the input at the nodes."""
+    u = inputs(plant, panel.s, w)
+    return _driven(plant, panel, start[..., None], u[..., None])[..., 0], u
 
 
 def inputs(
-    plant: Plant, s: Float[Array, "intervals ..."], w: Array
-) -> Float[Array, "intervals ... m"]:
-    v = w[:, : MODES * plant.m].reshape(len(w), *[1] * (s.ndim - 1), MODES, plant.m)
-    return matmul(polynomials.modes(s)[..., None, :], v)[..., 0, :]
+    plant: Plant, s: Float[Array, "intervals times"], w: Array
+) -> Float[Array, "intervals times m"]:
+    return matmul(polynomials.modes(s), w[:, : MODES * plant.m].reshape(len(w), MODES, plant.m))
 
 
-def states(
-    plant: Plant, grid: Grid, w: Array, u: Array
-) -> Float[Array, "intervals pieces nodes n"]:
-    """From the state in `w`, under the input `u` at the nodes."""
-    forcing = matmul(grid.sample(plant.B), u[..., None])
-    if plant.drift is not None:
-        forcing += grid.sample(plant.drift)[..., None]
-    start = w[:, MODES * plant.m :][:, : plant.n, None]
-    return _respond(plant.A, grid, start, forcing)[..., 0]
+def first_states(plant: Plant, w: Array) -> Float[Array, "intervals n"]:
+    return w[:, MODES * plant.m :][:, : plant.n]
+
+
+def pull_back(
+    plant: Plant, panel: Panel, on_x: Float[Array, "intervals nodes n columns"]
+) -> tuple[Array, Array]:
+    """From a gradient in the states at the nodes, those in the panel's start and in its inputs."""
+    zero = jnp.zeros_like(on_x)
+    on_start, on_forcing = jax.vjp(functools.partial(_respond, plant.A, panel), zero[:, 0], zero)[
+        1
+    ](on_x)
+    return on_start, einsum("...nm,...nc->...mc", panel.sample(plant.B), on_forcing)
 
 
 def along_nodes(
@@ -176,40 +231,46 @@ def _times(start: Array, width: Array, inset: Array, s: Array) -> Array:
     return start + offset + lax.stop_gradient(jnp.clip(offset, inset, width - inset) - offset)
 
 
-def _respond(A: Signal, grid: Grid, start: Array, forcing: Array) -> Array:
-    intervals, forcing = grid.intervals, forcing[:, :, 1:-1]
-    if grid.pieces > 1:
-        return _collocate(A, grid, start, forcing)
+def _driven(plant: Plant, panel: Panel, start: Array, u: Array) -> Array:
+    """The drift acts on the last column."""
+    forcing = matmul(panel.sample(plant.B), u)
+    if plant.drift is not None:
+        forcing += panel.sample(plant.drift)[..., None] * np.eye(u.shape[-1])[-1]
+    return _respond(plant.A, panel, start, forcing)
+
+
+def _respond(A: Signal, panel: Panel, start: Array, forcing: Array) -> Array:
+    collocated = functools.partial(_collocate, A, panel, start, forcing[:, 1:-1])
+    varied = functools.partial(_vary_constants, panel.intervals, start, forcing[:, 1:-1])
+    if isinstance(panel.stiff, bool):
+        return collocated() if panel.stiff else varied()
+    return either(panel.stiff, collocated, varied)
+
+
+def _vary_constants(intervals: Intervals, start: Array, forcing: Array) -> Array:
     forward = intervals.forward
     backward = forward[:, ::-1] if intervals.backward is None else intervals.backward
-    pushes = intervals.width[:, None, None, None] * matmul(backward[:, 1:-1], forcing[:, 0])
+    pushes = along_nodes(polynomials.integration(), matmul(backward[:, 1:-1], forcing))
     total = stored(
-        matmul(backward[:, 0], start)[:, None] + along_nodes(polynomials.integration(), pushes)
+        matmul(backward[:, 0], start)[:, None] + intervals.width[:, None, None, None] * pushes
     )
-    is_first = (np.arange(NODES) == 0)[:, None, None]
-    return jnp.where(is_first, start[:, None], matmul(forward, total))[:, None]
+    return jnp.where((np.arange(NODES) == 0)[:, None, None], start[:, None], matmul(forward, total))
 
 
-def _collocate(A: Signal, grid: Grid, start: Array, forcing: Array) -> Array:
-    count, n, columns = start.shape
-
-    @jax.checkpoint
-    def piece(x: Array, inputs: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        width, times, forcing = inputs
-        integral, matrices = width[:, None, None] * polynomials.integration()[1:-1], A(times)
-        system = integral[:, :, None, :, None] * jnp.swapaxes(matrices, 1, 2)[:, None]
-        system = jnp.eye(GAUSS * n) - system.reshape(count, GAUSS * n, GAUSS * n)
-        known = x[:, None] + along_nodes(integral, forcing)
-        inner = jnp.linalg.solve(system, known.reshape(count, GAUSS * n, columns))
-        values = jnp.concatenate([x[:, None], inner.reshape(count, GAUSS, n, columns)], axis=1)
-        # The collocation polynomial has one degree fewer than the nodes allow, which fixes its end.
-        top = polynomials.to_chebyshev()[-1]
-        end = along_nodes(-top[None, :-1] / top[-1], values)
-        return end[:, 0], jnp.concatenate([values, end], axis=1)
-
-    widths = grid.intervals.width[:, None] * jnp.diff(grid.edges)
-    pieces = jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), (widths, grid.times[..., 1:-1], forcing))
-    return jnp.swapaxes(lax.scan(piece, start, pieces)[1], 0, 1)
+def _collocate(A: Signal, panel: Panel, start: Array, forcing: Array) -> Array:
+    (count, n, columns), integral = start.shape, polynomials.integration()[1:-1]
+    width = (panel.intervals.width * (panel.high - panel.low))[:, None, None, None]
+    matrices = width * A(panel.times[:, 1:-1])
+    system = integral[:, None, :, None] * jnp.swapaxes(matrices, 1, 2)[:, None]
+    system = jnp.eye(GAUSS * n) - system.reshape(count, GAUSS * n, GAUSS * n)
+    known = start[:, None] + width * jnp.einsum("jk,iknc->ijnc", integral, forcing)
+    inner = jnp.linalg.solve(system, known.reshape(count, GAUSS * n, columns))
+    values = jnp.concatenate([start[:, None], inner.reshape(count, GAUSS, n, columns)], axis=1)
+    # The collocation polynomial has one degree fewer than the nodes allow, which fixes its end.
+    top = polynomials.to_chebyshev()[-1]
+    return jnp.concatenate(
+        [values, jnp.sum((-top[:-1] / top[-1])[:, None, None] * values, 1, keepdims=True)], axis=1
+    )
 
 
 def _taylor_terms(matrix: Float[Array, "n n"]) -> Float[Array, "terms nodes n n"]:

@@ -1,32 +1,41 @@
-"""An iterate in continuous time: does it keep the bounds, and how far is it from optimal?"""
+"""An iterate in continuous time: what it costs, and whether it keeps the bounds."""
 
+import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jax import lax
+from jaxtyping import Array, Float
 
 from .._conic.lanes import PerRow
-from .._linalg import definite_inverse, matmul, matvec, symmetric, transpose
+from .._linalg import einsum, matmul, matvec, stored, symmetric
 from .._loops import either, map_stages
-from .._model.signals import Signal
 from .._model.standard import Limits, Model, Plant
 from . import flows, polynomials
-from .flows import Grid, Intervals, along_nodes
-from .polynomials import COEFFICIENTS, MODES, NODES
+from .flows import Intervals, Panel
+from .polynomials import COEFFICIENTS, NODES
 from .probes import Misfits
 from .rows import Group, groups
-from .transcription import coefficients, has_layer, interpolant, slacks
+from .stationarity import Stationarity, stationarity
+from .transcription import Coverage, coverage, has_layer
+
+
+class Slack(NamedTuple):
+    """A group's coefficients at an iterate. None of those of a slack is below its `floors`."""
+
+    values: PerRow
+    limits: PerRow
+    floors: PerRow
+    duals: PerRow
 
 
 class Point(NamedTuple):
-    """An iterate, interval by interval. No coefficient of a slack is below its `floors`."""
+    """An iterate, interval by interval."""
 
     w: Float[Array, "intervals width"]
     costate: Float[Array, "intervals n"]  # just before the end
-    duals: tuple[PerRow, ...]
-    floors: tuple[PerRow, ...]
+    slacks: tuple[Slack, ...]
 
 
 class RowReport(NamedTuple):
@@ -41,22 +50,11 @@ class RowReport(NamedTuple):
     violation: PerRow  # the mean of its negative part
 
 
-class Stationarity(NamedTuple):
-    """What inputs outside the polynomials could save, judged by the Lagrangian's gradient g."""
-
-    saving: Float[Array, " intervals"]  # at most this: ¼ ∫ gᵀ R⁻¹ g
-    likely: Float[Array, " intervals"]  # the same for the next few modes
-    unopposed: Float[Array, " intervals"]  # the part of that which no row's dual could cancel
-    boxed: Float[Array, " intervals"]  # ∫ |g| |u| at most, over the inputs that have limits
-    unboxed: Float[Array, " intervals"]  # `saving` over the others
-
-
 class Report(NamedTuple):
     cost: Float[Array, " intervals"]
     cost_error: Float[Array, " intervals"]
     state_size: Float[Array, "intervals n"]
     state_error: Float[Array, "intervals n"]
-    last_mode: Float[Array, " intervals"]  # its cost
     rows: tuple[RowReport, ...]
     stationarity: Stationarity
 
@@ -70,63 +68,12 @@ def inspect(
     relaxed: Array | bool,
     with_stationarity: Array,
 ) -> Report:
-    plant = model.plant
-
-    def report(grid: Grid, misfits: Misfits, point: Point) -> Report:
-        u = flows.inputs(plant, grid.s, point.w)
-        x, pull_back = jax.vjp(lambda u: flows.states(plant, grid, point.w, u), u)
-        error = x if plant.reference is None else x - grid.sample(plant.reference)
-        slopes = (
-            jnp.zeros_like(x) if plant.Q is None else matvec(_symmetric(grid, plant.Q), error),
-            matvec(_symmetric(grid, plant.R), u),
-        )
-        weights = (grid.intervals.width[:, None, None] * grid.weights)[..., None]
-        cost = jnp.sum(weights * error * slopes[0], (1, 2, 3)) + jnp.sum(
-            weights * u * slopes[1], (1, 2, 3)
-        )
-        x_size, u_size, e_size, pull = (abs(y).max((1, 2)) for y in (x, u, error, slopes[0]))
-        width, n, m = grid.intervals.width, plant.n, plant.m
-        cost_error = width * (
-            jnp.sum(e_size * matvec(misfits.of(plant.Q, (n, n)), e_size), 1)
-            + jnp.sum(u_size * matvec(misfits.of(plant.R, (m, m)), u_size), 1)
-            + jnp.sum(2 * pull * misfits.of(plant.reference, (n,)), 1)
-        )
-        last = point.w[:, (MODES - 1) * m : MODES * m]
-        R = plant.R(grid.intervals.start + width / 2)
-
-        def stationarity() -> Stationarity:
-            def work(x: Array, u: Array) -> Array:
-                pairs = zip(groups(model), point.duals, strict=True)
-                return sum(
-                    (_work(g, grid, x, u, dual, relaxed) for g, dual in pairs), jnp.zeros(())
-                )
-
-            on_x, on_u = jax.grad(work, (0, 1))(x, u)
-            own = 2 * weights * slopes[0] + jnp.pad(
-                point.costate[:, None, None], [(0, 0), (grid.pieces - 1, 0), (NODES - 1, 0), (0, 0)]
-            )
-            through_x = jax.vmap(pull_back)(jnp.stack([own - on_x, on_x]))[0]
-            nodal = through_x + jnp.stack([2 * weights * slopes[1] - on_u, on_u])
-            gradient, opposing = matmul(polynomials.extension().T, nodal)
-            return _stationarity(model, grid, gradient, opposing)
-
-        return Report(
-            cost,
-            cost_error,
-            x_size,
-            _state_error(plant, grid, misfits, x, x_size, u_size),
-            width * jnp.sum(last * matvec(R, last), 1),
-            tuple(
-                _row_report(g, grid, misfits, x, u, b)
-                for g, b in zip(groups(model), point.floors, strict=True)
-            ),
-            either(with_stationarity, stationarity, lambda: Stationarity(*[0 * width] * 5)),
-        )
-
-    def chunk(intervals: Intervals, misfits: Misfits, point: Point) -> Report:
-        return flows.on_grid(intervals, lambda grid: report(grid, misfits, point))
-
-    return map_stages(chunk, live, intervals, misfits, point)
+    chunk = functools.partial(_inspect, model, relaxed, with_stationarity)
+    costs, states, rows, gradient = map_stages(chunk, live, intervals, misfits, point)
+    reports = tuple(RowReport(*jnp.moveaxis(fields, 1, 0)) for fields in rows)
+    return Report(
+        costs[:, 0], costs[:, 1], states[:, 0], states[:, 1], reports, Stationarity(*gradient.T)
+    )
 
 
 def bulge_shape(intervals: Intervals) -> Float[Array, "intervals coefficients"]:
@@ -135,26 +82,88 @@ def bulge_shape(intervals: Intervals) -> Float[Array, "intervals coefficients"]:
     return 1.0 * (((index > 0) | has_layer(intervals)[:, None]) & (index < COEFFICIENTS - 1))
 
 
-def _symmetric(grid: Grid, signal: Signal) -> Array:
-    return symmetric(grid.sample(signal))
+def _inspect(
+    model: Model,
+    relaxed: Array | bool,
+    with_stationarity: Array,
+    intervals: Intervals,
+    misfits: Misfits,
+    point: Point,
+) -> tuple:
+    """The fields of a `Report`, with like ones stacked so that XLA handles them together."""
+    plant, count = model.plant, len(point.w)
+    covered = [(group, coverage(group, intervals)) for group in groups(model)]
+    is_mean = np.isin(RowReport._fields, ["clearance", "violation"])[:, None, None]
+
+    def visit(carry: tuple, panel: Panel, index: Array) -> tuple:
+        start, costs, states, rows, pulls = carry
+        x, u = flows.trajectory(plant, panel, start, point.w)
+        sizes = abs(x).max(1), abs(u).max(1)
+        cost, pull = _cost(plant, panel, misfits, x, u, sizes[1])
+        found = [
+            _row_report(*pair, panel, slack, x, u, _row_misfit(pair[0], misfits, *sizes))
+            for pair, slack in zip(covered, point.slacks, strict=True)
+        ]
+        state = jnp.stack([sizes[0], _state_error(plant, panel, misfits, x, *sizes)], axis=1)
+        return (
+            x[:, -1],
+            costs + cost,
+            jnp.maximum(states, state),
+            [
+                jnp.where(is_mean, a + b, jnp.maximum(a, b))
+                for a, b in zip(rows, found, strict=True)
+            ],
+            pulls if plant.Q is None else lax.dynamic_update_index_in_dim(pulls, pull, index, 0),
+        )
+
+    init = (
+        flows.first_states(plant, point.w),
+        jnp.zeros((count, 2)),
+        jnp.zeros((count, 2, plant.n)),
+        [jnp.zeros((count, len(is_mean), *cover.active.shape[1:])) for _, cover in covered],
+        None if plant.Q is None else jnp.zeros((flows.MOST_PANELS, count, NODES, plant.n)),
+    )
+    _, costs, states, rows, pulls = flows.fold(visit, init, intervals, with_stationarity)
+    duals = [slack.duals for slack in point.slacks]
+    gradient = either(
+        with_stationarity,
+        lambda: stationarity(model, intervals, relaxed, point.w, point.costate, duals, pulls),
+        lambda: jnp.zeros((count, len(Stationarity._fields))),
+    )
+    return costs, states, rows, gradient
 
 
-def _tail(values: Float[Array, "intervals pieces nodes i j"]) -> Float[Array, "intervals i j"]:
+def _cost(
+    plant: Plant, panel: Panel, misfits: Misfits, x: Array, u: Array, u_size: Array
+) -> tuple[Array, Array | None]:
+    """The running cost stacked on its error, and Q (x − reference)."""
+    n, m, pull = plant.n, plant.m, None
+    rate = jnp.sum(u * matvec(panel.sample(plant.R), u), -1)
+    error = jnp.sum(u_size * matvec(misfits.of(plant.R, (m, m)), u_size), 1)
+    if plant.Q is not None:
+        miss = x if plant.reference is None else stored(x - panel.sample(plant.reference))
+        pull, size = matvec(symmetric(panel.sample(plant.Q)), miss), abs(miss).max(1)
+        rate += jnp.sum(miss * pull, -1)
+        error += jnp.sum(size * matvec(misfits.of(plant.Q, (n, n)), size), 1)
+        error += jnp.sum(2 * abs(pull).max(1) * misfits.of(plant.reference, (n,)), 1)
+    means = jnp.sum(panel.weights * rate, 1), (panel.high - panel.low) * error
+    return panel.intervals.width[:, None] * jnp.stack(means, axis=1), pull
+
+
+def _tail(subscripts: str, values: Array) -> Array:
     """An estimate of the error of the polynomials through `values`."""
-    last = abs(along_nodes(polynomials.to_chebyshev()[-2:], values))
-    return (last[:, :, 0] / 8 + last[:, :, 1]).max(1)
+    last = abs(einsum(subscripts, polynomials.to_chebyshev()[-2:], values))
+    return last[0] / 8 + last[1]
 
 
 def _state_error(
-    plant: Plant, grid: Grid, misfits: Misfits, x: Array, x_size: Array, u_size: Array
+    plant: Plant, panel: Panel, misfits: Misfits, x: Array, x_size: Array, u_size: Array
 ) -> Array:
-    intervals, n, m = grid.intervals, plant.n, plant.m
+    intervals, n, m = panel.intervals, plant.n, plant.m
     width, middle = intervals.width[:, None], intervals.start + intervals.width / 2
-    slope_error = misfits.of(plant.drift, (n,))
-    slope_error += matvec(misfits.of(plant.A, (n, n)), x_size) + matvec(
-        misfits.of(plant.B, (n, m)), u_size
-    )
-    error = _tail(x[..., None])[..., 0] + width * slope_error / 4
+    slope_error = misfits.of(plant.drift, (n,)) + matvec(misfits.of(plant.A, (n, n)), x_size)
+    slope_error += matvec(misfits.of(plant.B, (n, m)), u_size)
+    error = _tail("jk,ikn->jin", x) + width * slope_error / 4
     if intervals.error is not None:
         error += matvec(intervals.error, x_size)
     # A state that is zero only because its terms cancel shows their rounding errors.
@@ -166,47 +175,51 @@ def _state_error(
 
 
 def _row_report(
-    group: Group, grid: Grid, misfits: Misfits, x: Array, u: Array, floors: PerRow
-) -> RowReport:
-    nodal, count = slacks(group, grid, x[..., None], u[..., None]), len(x)
-    values = transpose(nodal.values)
-    slack = group.signs * (values - nodal.limits)
-    s = grid.s.reshape(len(grid.s), -1)
-    basis = polynomials.bernstein(s, COEFFICIENTS - 1)
-    remainder = slack - along_nodes(basis, along_nodes(interpolant(grid), slack))
-    shape = matvec(basis, bulge_shape(grid.intervals))[..., None, None]
-    size = jnp.where(nodal.active, jnp.maximum(abs(values), abs(nodal.limits)).max(1), 0)
-
-    past_layer = s >= polynomials.contacts()[1, 0] * has_layer(grid.intervals)[:, None]
-    ratios = (-remainder - 1e-10 * size[:, None]) / jnp.maximum(shape, 1e-3)
-    need = jnp.max(jnp.where(past_layer[..., None, None], ratios, 0), axis=1, initial=0)
-
-    def by_piece(y: Array) -> Array:
-        return y.reshape(count, grid.pieces, NODES, *y.shape[2:])
-
-    doubt = _tail(by_piece(slack)) + 2 * _row_misfit(
-        group, misfits, abs(x).max((1, 2)), abs(u).max((1, 2))
+    group: Group, cover: Coverage, panel: Panel, known: Slack, x: Array, u: Array, misfit: PerRow
+) -> Float[Array, "intervals fields sides rows"]:
+    """The nodes are the last axis here."""
+    values = jnp.moveaxis(group.values(panel.times, x[..., None], u[..., None]), (3, 1), (1, 3))
+    limits = jnp.moveaxis(group.finite_limits(panel.times, cover.fill), 1, -1)
+    instant = (cover.windows.at_start | cover.windows.at_end)[:, None, :, None]
+    values, limits = (
+        jnp.where(cover.active[..., None], jnp.where(instant, fixed[..., :1], nodal), 0)
+        for fixed, nodal in ((known.values, values), (known.limits, limits))
     )
-    covered = remainder + along_nodes(basis, jnp.moveaxis(floors, -1, 1))
-    gaps = (_floor(by_piece(y)) - doubt[:, None, None] for y in (covered, slack))
-    weights = grid.weights.reshape(*s.shape, 1, 1)
-    means = (jnp.sum(weights * jnp.maximum(sign * slack, 0), 1) for sign in (1, -1))
-    return RowReport(size, need, doubt, *_worst_gaps(*gaps, by_piece(shape)), *means)
+    signs, size = group.signs[..., None], jnp.maximum(abs(values), abs(limits)).max(-1)
+    slack, basis = (
+        stored(signs * (values - limits)),
+        polynomials.bernstein(panel.s, COEFFICIENTS - 1),
+    )
+    coefficients = signs * (known.values - known.limits)
+    # The slack minus its polynomial, then minus only what is above the floors, then itself.
+    parts = jnp.stack([coefficients, coefficients - known.floors, 0 * coefficients])
+    parts = stored(slack - einsum("pisrj,ijk->pisrk", stored(parts), basis))
+    shape = einsum("ij,ijk->ik", bulge_shape(panel.intervals), basis)[:, None, None]
+
+    past_layer = panel.s >= polynomials.contacts()[1, 0] * has_layer(panel.intervals)[:, None]
+    ratios = (-parts[0] - 1e-10 * size[..., None]) / jnp.maximum(shape, 1e-3)
+    doubt = _tail("jk,isrk->jisr", slack) + 2 * misfit
+    # A gap is safe if the bulge covers the remainder, or the slack is clearly positive itself.
+    dip = stored(jnp.maximum(doubt[..., None] - _floor(parts[1:]).max(0), 0))
+    lift = jnp.maximum(jnp.maximum(shape[..., 1:], shape[..., :-1]), 1e-3)
+    weights = panel.weights[:, None, None]
+    report = RowReport(
+        size,
+        jnp.where(past_layer[:, None, None], ratios, 0).max(-1),
+        doubt,
+        dip.max(-1),
+        (dip / lift).max(-1),
+        *(jnp.sum(weights * jnp.maximum(sign * slack, 0), -1) for sign in (1, -1)),
+    )
+    return jnp.stack(report, axis=1)
 
 
-def _worst_gaps(covered: Array, slack: Array, shape: Array) -> tuple[Array, Array]:
-    """A gap is safe if the bulge covers the remainder, or the slack is clearly positive itself."""
-    dip = jnp.maximum(-jnp.maximum(covered, slack), 0)
-    lift = jnp.maximum(jnp.maximum(shape[:, :, 1:], shape[:, :, :-1]), 1e-3)
-    return dip.max((1, 2)), (dip / lift).max((1, 2))
-
-
-def _floor(values: Float[Array, "intervals pieces nodes sides rows"]) -> Array:
+def _floor(values: Float[Array, "... nodes"]) -> Float[Array, "... nodes-1"]:
     """The least value between each node and the next, allowing for the curvature."""
-    curvature = along_nodes(polynomials.second_derivative(), values)
-    curvature = 1.5 * jnp.maximum(jnp.maximum(curvature[:, :, 1:], curvature[:, :, :-1]), 0)
-    sag = curvature * jnp.diff(polynomials.nodes())[:, None, None] ** 2 / 2
-    left, right = values[:, :, :-1], values[:, :, 1:]
+    curvature = matmul(values, polynomials.second_derivative())
+    curvature = 1.5 * jnp.maximum(jnp.maximum(curvature[..., 1:], curvature[..., :-1]), 0)
+    sag = curvature * jnp.diff(polynomials.nodes()) ** 2 / 2
+    left, right = values[..., :-1], values[..., 1:]
     inside = jnp.maximum(sag - abs(right - left), 0)
     return jnp.minimum(left, right) - inside**2 / (4 * sag + 1e-300)
 
@@ -214,72 +227,9 @@ def _floor(values: Float[Array, "intervals pieces nodes sides rows"]) -> Array:
 def _row_misfit(group: Group, misfits: Misfits, x_size: Array, u_size: Array) -> PerRow:
     def of(bound: Limits) -> Array:
         rows, n, m = bound.rows, x_size.shape[1], u_size.shape[1]
-        shared = matvec(misfits.of(bound.C, (rows, n)), x_size) + matvec(
-            misfits.of(bound.D, (rows, m)), u_size
-        )
+        shared = matvec(misfits.of(bound.C, (rows, n)), x_size)
+        shared += matvec(misfits.of(bound.D, (rows, m)), u_size)
         lower, upper = (shared + misfits.of(limit, (rows,)) for limit in (bound.lower, bound.upper))
-        return jnp.stack(
-            [lower, upper] if group.sides == 2 else [jnp.maximum(lower, upper)], axis=1
-        )
+        return jnp.stack([lower, upper] if group.sides == 2 else [jnp.maximum(lower, upper)], 1)
 
     return jnp.concatenate([of(bound) for bound in group.bounds], axis=-1)
-
-
-def _work(
-    group: Group, grid: Grid, x: Array, u: Array, dual: PerRow, relaxed: Array | bool
-) -> Array:
-    values = slacks(group, grid, x[..., None], u[..., None]).values
-    net = jnp.sum(group.signs[..., None] * dual, axis=1)
-    return jnp.sum(net * coefficients(group, grid, values, relaxed)[..., 0])
-
-
-def _stationarity(model: Model, grid: Grid, gradient: Array, opposing: Array) -> Stationarity:
-    """`gradient` is in the input's values at the Gauss nodes; `opposing` is the rows' share."""
-    width, shares = grid.intervals.width, grid.weights[..., 1:-1, None]
-    scale = 1 / jnp.where(width > 0, 4 * width, jnp.inf)
-    R = model.plant.R
-    ease = definite_inverse(
-        _symmetric(grid, R)[..., 1:-1, :, :] if not R.is_constant else _symmetric(grid, R)
-    )
-
-    def saving(g: Array) -> Array:
-        return scale * jnp.sum(g * matvec(ease, g) / shares, (1, 2, 3))
-
-    def likely(g: Array) -> Array:
-        """A boundary layer is out of reach of a few modes, so there the whole gradient counts."""
-        modes = polynomials.modes(grid.s[..., 1:-1], 2 * MODES)[..., MODES:, None]
-        amounts = jnp.sum(modes * g[..., None, :], (1, 2), keepdims=True)
-        projected = shares * jnp.sum(modes * amounts, -2)
-        return jnp.where(has_layer(grid.intervals)[:, None, None, None], g, projected)
-
-    def strength(g: Array) -> Array:
-        return jnp.sqrt(jnp.sum(g**2 / shares, (1, 2), keepdims=True))
-
-    near = likely(gradient)
-    unopposed = jnp.maximum(1 - strength(likely(opposing)) / (strength(near) + 1e-300), 0)
-    ceiling = _input_ceiling(model, grid)[:, :, 1:-1]
-    limited: Bool[Array, "..."] = jnp.isfinite(ceiling)
-    return Stationarity(
-        saving(gradient),
-        saving(near),
-        saving(unopposed * near),
-        jnp.sum(abs(gradient) * jnp.where(limited, ceiling, 0), (1, 2, 3)),
-        saving(jnp.where(limited, 0, gradient)),
-    )
-
-
-def _input_ceiling(model: Model, grid: Grid) -> Float[Array, "intervals pieces nodes m"]:
-    """The largest magnitude of each input that the hard rows on it alone allow."""
-    none = jnp.full((*grid.shape, model.plant.m), jnp.inf)
-    hard = [group for group in groups(model) if not group.soft]
-    if not hard or (D := hard[0].matrix("D", grid.times)) is None:
-        return none
-    group, C = hard[0], hard[0].matrix("C", grid.times)
-    alone = ((D != 0).sum(-1) == 1) & (True if C is None else jnp.all(C == 0, axis=-1))
-    alone = alone & group.windows(grid.intervals.start, grid.intervals.width).applies[:, None, None]
-    slope = jnp.where(alone[..., None, :, None], group.signs[..., None] * D[..., None, :, :], 0)
-    edge = -(group.signs * group.limits(grid.times))[..., None] / jnp.where(
-        slope == 0, 1, abs(slope)
-    )
-    reach = [jnp.min(jnp.where(sign * slope > 0, edge, jnp.inf), (-3, -2)) for sign in (1, -1)]
-    return jnp.maximum(abs(reach[0]), abs(reach[1]))

@@ -12,6 +12,8 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpy.polynomial import chebyshev, legendre
 
+from .._linalg import stored
+
 GAUSS = 12
 NODES = GAUSS + 2
 MODES = 3
@@ -68,7 +70,8 @@ def centred_powers(count: int) -> np.ndarray:
 
 @_table
 def second_derivative() -> np.ndarray:
-    return chebyshev.chebval(2 * _nodes() - 1, chebyshev.chebder(_to_chebyshev(), 2, scl=2)).T
+    """It acts on rows of nodal values."""
+    return chebyshev.chebval(2 * _nodes() - 1, chebyshev.chebder(_to_chebyshev(), 2, scl=2))
 
 
 def _contacts() -> np.ndarray:
@@ -88,13 +91,8 @@ to_bernstein = _table(_to_bernstein)
 """From values at either set of contacts to Bernstein coefficients."""
 
 
-@_table
-def nodes_to_bernstein() -> np.ndarray:
-    return _to_bernstein()[0] @ np.eye(NODES)[_CONTACT_NODES]
-
-
-def bernstein(s: Float[Array, "..."], degree: int) -> Float[Array, "... degree+1"]:
-    return jnp.stack(_bernstein(s, degree), axis=-1)
+def bernstein(s: Float[Array, "... times"], degree: int) -> Float[Array, "... degree+1 times"]:
+    return stored(jnp.stack(_bernstein(s, degree), axis=-2))
 
 
 def _bernstein(s: Array | np.ndarray, degree: int) -> list:
@@ -107,7 +105,7 @@ def modes(s: Float[Array, "..."], count: int = MODES) -> Float[Array, "... count
     terms = [jnp.ones_like(x), x]
     for j in range(1, count - 1):
         terms.append(((2 * j + 1) * x * terms[j] - j * terms[j - 1]) / (j + 1))
-    return jnp.stack([math.sqrt(2 * j + 1) * term for j, term in enumerate(terms)], axis=-1)
+    return stored(jnp.stack([math.sqrt(2 * j + 1) * term for j, term in enumerate(terms)], axis=-1))
 
 
 def series(coefficient: Callable[[int], Array], s: Array) -> Array:

@@ -73,6 +73,12 @@ class Group(NamedTuple):
 
         return jnp.concatenate([both(bound) for bound in self.bounds], axis=-1)
 
+    def finite_limits(
+        self, t: Float[Array, "intervals times"], fill: Array
+    ) -> Float[Array, "intervals times sides rows"]:
+        limits = self.limits(t)
+        return jnp.where(self.signs * limits == -jnp.inf, fill[:, None], limits)
+
     def per_row(self, per_bound: list[Array]) -> Array:
         pairs = zip(per_bound, self.bounds, strict=True)
         return jnp.concatenate(
@@ -102,7 +108,7 @@ class Group(NamedTuple):
 
 
 class Windows(NamedTuple):
-    """A bound at one instant applies `at_end` of the interval before it, or `at_start` of the first."""
+    """An instant's bound applies `at_end` of the interval before it, or `at_start` of the first."""
 
     applies: Bool[Array, "intervals rows"]
     at_start: Bool[Array, "intervals rows"]

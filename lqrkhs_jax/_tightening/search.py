@@ -1,4 +1,4 @@
-"""Finds a mesh on which the `Cones` tightening is feasible and accurate, or a proof that none is."""
+"""Finds a mesh on which `Cones` is feasible and accurate, or a proof that there is none."""
 
 from typing import NamedTuple
 

@@ -4,6 +4,8 @@ The same shapes also hold a relaxation, whose coefficients are nonnegative avera
 slack. Every feasible trajectory meets those, so its duals bound the optimum from below.
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,14 +13,14 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._conic.program import Rows
-from .._linalg import einsum, matmul, symmetric, transpose
+from .._linalg import einsum, matmul, stored, symmetric, transpose
 from .._loops import map_stages
-from .._model.standard import Model
+from .._model.standard import Model, Plant
 from . import flows, polynomials
 from .assembly import Stages
-from .flows import Grid, Intervals
-from .polynomials import COEFFICIENTS, MODES
-from .rows import Group, groups
+from .flows import Intervals, Panel
+from .polynomials import COEFFICIENTS, MODES, NODES
+from .rows import Group, Windows, groups
 
 _LAYERED = 30.0
 
@@ -28,119 +30,142 @@ def has_layer(intervals: Intervals) -> Bool[Array, " intervals"]:
     return intervals.stiffness > _LAYERED
 
 
-class Slacks(NamedTuple):
-    """A group's rows at the nodes of a grid, whose pieces are laid end to end."""
+class Coverage(NamedTuple):
+    """Where a group's rows apply. A limit that is infinite on a part of an interval is `fill` there."""
 
-    values: Float[Array, "intervals nodes rows columns"]
-    limits: Float[Array, "intervals nodes sides rows"]
+    windows: Windows
     active: Bool[Array, "intervals sides rows"]
+    fill: Float[Array, "intervals sides rows"]
+
+
+def coverage(group: Group, intervals: Intervals) -> Coverage:
+    windows = group.windows(intervals.start, intervals.width)
+    limits = group.signs * group.limits(flows.whole(intervals).times)
+    strictest = limits.max(1)
+    for mark, node in ((windows.at_start, 0), (windows.at_end, -1)):
+        strictest = jnp.where(mark[:, None], limits[:, node], strictest)
+    active = windows.applies[:, None] & (strictest != -jnp.inf)
+    return Coverage(windows, active, jnp.where(active, group.signs * strictest, 0))
 
 
 def transcribe(
-    model: Model, intervals: Intervals, live: Array | None, relaxed: Array | bool, *, ends: bool
+    model: Model, intervals: Intervals, live: Array | None, relaxed: Array | bool
 ) -> Stages:
-    plant = model.plant
-    decisions = MODES * plant.m
-
-    def stages(grid: Grid) -> Stages:
-        x, u = flows.features(plant, grid)
-        width = grid.intervals.width[:, None, None]
-        weights = (width * grid.weights)[..., None, None]
-        cost = _gram(u[..., :decisions], grid.sample(plant.R), weights) + (width == 0) * np.eye(
-            decisions
-        )
-        cost = jnp.pad(cost, ((0, 0), (0, plant.n + 1), (0, plant.n + 1)))
-        if plant.Q is not None:
-            aim = 0.0 if plant.reference is None else grid.sample(plant.reference)[..., None]
-            cost += _gram(
-                x - aim * np.eye(1, x.shape[-1], x.shape[-1] - 1), grid.sample(plant.Q), weights
-            )
-        rows = tuple(
-            _rows(group, grid, slacks(group, grid, x, u), relaxed) for group in groups(model)
-        )
-        return Stages(
-            x[:, -1, -1], cost, rows, jnp.stack([u[:, 0, 0], u[:, -1, -1]], 1) if ends else None
-        )
-
-    return map_stages(lambda chunk: flows.on_grid(chunk, stages), live, intervals)
+    return map_stages(functools.partial(_stages, model, relaxed, flows.fold), live, intervals)
 
 
-def slacks(group: Group, grid: Grid, x: Array, u: Array) -> Slacks:
-    count, windows = len(x), group.windows(grid.intervals.start, grid.intervals.width)
-    values = group.values(grid.times, x, u)
-    values = values.reshape(count, -1, *values.shape[-2:])
-    limits = group.limits(grid.times.reshape(count, -1))
-    if any(bound.during for bound in group.bounds):
-        for mark, node in ((windows.at_start, slice(1)), (windows.at_end, slice(-1, None))):
-            values = jnp.where(mark[:, None, :, None], values[:, node], values)
-            limits = jnp.where(mark[:, None, None], limits[:, node], limits)
-    # A limit that is infinite on a part of an interval takes its strictest value there.
-    finite = group.signs * limits != -jnp.inf
-    strictest = group.signs * jnp.max(jnp.where(finite, group.signs * limits, -jnp.inf), axis=1)
-    active = windows.applies[:, None] & (group.signs * strictest != -jnp.inf)
-    limits = jnp.where(active[:, None], jnp.where(finite, limits, strictest[:, None]), 0)
-    return Slacks(values, limits, active)
+def differentiable_stages(model: Model, intervals: Intervals) -> Stages:
+    stages = _stages(model, False, flows.differentiable_fold, intervals)
+    count, _, columns = stages.dynamics.shape
+    ends = jnp.kron(polynomials.modes(jnp.array([0.0, 1.0])), np.eye(model.plant.m))
+    ends = jnp.pad(ends, ((0, 0), (0, model.plant.n + 1))).reshape(2, -1, columns)
+    return stages._replace(ends=jnp.broadcast_to(ends, (count, *ends.shape)))
 
 
-def coefficients(
-    group: Group,
-    grid: Grid,
-    nodal: Float[Array, "intervals nodes rows columns"],
-    relaxed: Array | bool,
-) -> Float[Array, "intervals rows coefficients columns"]:
-    table = interpolant(grid)
-    if relaxed is False:
-        return jnp.swapaxes(flows.along_nodes(table, nodal), 1, 2)
-    with_atoms, smooth = _averages(grid)
-    if grid.pieces > 1:
-        # An atom on a fast state calls for an impulse of input, which would spoil the bound.
-        layered = has_layer(grid.intervals)[:, None, None]
-        with_atoms = jnp.where(layered, with_atoms[:, [1, 1, 2, 3, 4, 4]], with_atoms)
-    D = group.matrix("D", grid.times)
-    if group.soft or D is None:
-        table = jnp.where(relaxed, smooth.repeat(2, axis=-2) if group.soft else with_atoms, table)
-        return jnp.swapaxes(flows.along_nodes(table, nodal), 1, 2)
-    table = jnp.concatenate([jnp.where(relaxed, with_atoms, table), smooth], axis=-2)
-    first, second = jnp.split(flows.along_nodes(table, nodal), [COEFFICIENTS], axis=1)
-    on_input = jnp.any(D != 0, (*range(D.ndim - 2), -1))[:, None]
-    return jnp.swapaxes(jnp.where(relaxed & on_input, second.repeat(2, axis=1), first), 1, 2)
-
-
-def interpolant(grid: Grid) -> Float[Array, "... coefficients nodes"]:
-    """From nodal values to the Bernstein coefficients of the polynomial through the contacts."""
-    if grid.pieces == 1:
-        return polynomials.nodes_to_bernstein()
-    kind = 1 * has_layer(grid.intervals)
-    s, edges = polynomials.contacts()[kind][..., None], grid.edges[:, None]
-    inside = (edges[..., :-1] <= s) & ((s < edges[..., 1:]) | (edges[..., 1:] == 1))
-    local = jnp.where(inside, (s - edges[..., :-1]) / jnp.diff(edges), 0)
-    values = inside[..., None] * polynomials.interpolation(local)
-    return matmul(polynomials.to_bernstein()[kind], values.reshape(len(s), COEFFICIENTS, -1))
-
-
-def _averages(grid: Grid) -> tuple[Array, Array]:
-    """Linear densities between atoms at the two ends, and quadratic densities without atoms."""
-    s, weights = (x.reshape(*x.shape[:-2], -1) for x in (grid.s, grid.weights))
-    linear, quadratic = (
-        (degree + 1) * transpose(polynomials.bernstein(s, degree)) * weights[..., None, :]
-        for degree in (1, 2)
+def shares(
+    group: Group, panel: Panel, windows: Windows, relaxed: Array | bool
+) -> Float[Array, "intervals rows coefficients nodes"]:
+    """The weight of each node of the panel in each coefficient. Axes may have length one."""
+    table = _interpolant(panel)[:, None]
+    first, last = (
+        ((edge == end)[:, None] & (np.arange(NODES) == node))[:, None, None]
+        for edge, end, node in ((panel.low, 0, 0), (panel.high, 1, NODES - 1))
     )
-    atoms = np.zeros((COEFFICIENTS, s.shape[-1]))
-    atoms[0, 0] = atoms[-1, -1] = 1
-    return atoms + jnp.pad(linear.repeat(2, axis=1), ((0, 0), (1, 1), (0, 0))), quadratic
+    if relaxed is not False:
+        table = jnp.where(relaxed, _averages(group, panel, first, last), table)
+    if any(bound.during for bound in group.bounds):
+        table = jnp.where(windows.at_start[..., None, None], first, table)
+        table = jnp.where(windows.at_end[..., None, None], last, table)
+    return stored(table)
 
 
-def _rows(group: Group, grid: Grid, nodal: Slacks, relaxed: Array | bool) -> Rows:
-    both = jnp.concatenate([nodal.values, transpose(nodal.limits)], axis=-1)
-    both = coefficients(group, grid, both, relaxed)
-    matrix, limit = both[..., : -group.sides], jnp.moveaxis(both[..., -group.sides :], -1, 1)
-    penalty = grid.intervals.width[:, None] * group.penalty / COEFFICIENTS if group.soft else None
-    return Rows(matrix, limit, nodal.active, penalty)
+def _stages(
+    model: Model, relaxed: Array | bool, fold: Callable[..., tuple], intervals: Intervals
+) -> Stages:
+    plant, count, width = model.plant, len(intervals.start), intervals.width[:, None]
+    decisions, columns = MODES * plant.m, MODES * plant.m + plant.n + 1
+    covered = [(group, coverage(group, intervals)) for group in groups(model)]
+
+    def visit(carry: tuple, panel: Panel, _: int) -> tuple:
+        start, cost, sums = carry
+        x, u = flows.features(plant, panel, start)
+
+        def added(total: Array, group: Group, cover: Coverage) -> Array:
+            limits = jnp.where(
+                cover.active[:, None], group.finite_limits(panel.times, cover.fill), 0
+            )
+            nodal = jnp.concatenate([group.values(panel.times, x, u), transpose(limits)], axis=-1)
+            table = shares(group, panel, cover.windows, relaxed)
+            return total + einsum("irjk,ikrc->irjc", table, stored(nodal))
+
+        sums = [added(total, *pair) for total, pair in zip(sums, covered, strict=True)]
+        return x[:, -1], cost + _running_cost(plant, panel, x, u), sums
+
+    # An empty interval gets a cost, so that its decisions are determined.
+    idle = (width == 0)[..., None] * np.diag(1.0 * (np.arange(columns) < decisions))
+    start = jnp.broadcast_to(np.eye(plant.n, columns, decisions), (count, plant.n, columns))
+    sums = [
+        jnp.zeros((count, cover.active.shape[-1], COEFFICIENTS, columns + group.sides))
+        for group, cover in covered
+    ]
+    dynamics, cost, sums = fold(visit, (start, idle, sums), intervals)
+    rows = tuple(
+        Rows(
+            total[..., :columns],
+            jnp.moveaxis(total[..., columns:], -1, 1),
+            cover.active,
+            width * group.penalty / COEFFICIENTS if group.soft else None,
+        )
+        for total, (group, cover) in zip(sums, covered, strict=True)
+    )
+    return Stages(dynamics, symmetric(cost), rows)
 
 
-def _gram(
-    values: Float[Array, "intervals pieces nodes rows columns"], metric: Array, weights: Array
-) -> Array:
-    flat = len(values), -1, values.shape[-1]
-    weighted = weights * matmul(metric, values)
-    return symmetric(einsum("skv,skw->svw", values.reshape(flat), weighted.reshape(flat)))
+def _running_cost(
+    plant: Plant, panel: Panel, x: Array, u: Array
+) -> Float[Array, "intervals columns columns"]:
+    weights = (panel.intervals.width[:, None] * panel.weights)[:, 1:-1, None, None]
+
+    def gram(values: Array, metric: Array) -> Array:
+        weighted = stored(weights * matmul(metric, values)[:, 1:-1])
+        return einsum("iknv,iknw->ivw", values[:, 1:-1], weighted)
+
+    cost = gram(u[..., : MODES * plant.m], panel.sample(plant.R))
+    cost = jnp.pad(cost, ((0, 0), (0, plant.n + 1), (0, plant.n + 1)))
+    if plant.Q is None:
+        return cost
+    if plant.reference is not None:
+        x = stored(x - panel.sample(plant.reference)[..., None] * np.eye(x.shape[-1])[-1])
+    return cost + gram(x, panel.sample(plant.Q))
+
+
+def _interpolant(panel: Panel) -> Float[Array, "intervals coefficients nodes"]:
+    """From nodal values to the Bernstein coefficients of the polynomial through the contacts."""
+    layered = jnp.zeros(1, bool) if panel.stiff is False else has_layer(panel.intervals)
+    contacts, tables = polynomials.contacts(), polynomials.to_bernstein()
+    inside, local = panel.locate(jnp.where(layered[:, None], contacts[1], contacts[0]))
+    values = stored(inside[..., None] * polynomials.interpolation(local))
+    return matmul(jnp.where(layered[:, None, None], tables[1], tables[0]), values)
+
+
+def _averages(group: Group, panel: Panel, first: Array, last: Array) -> Array:
+    """Linear densities between atoms at the two ends, or quadratic densities without atoms.
+
+    An atom on an input, or on a fast state, calls for an impulse, which would spoil the bound.
+    """
+    j, s, weights = (
+        np.arange(COEFFICIENTS)[:, None],
+        panel.s[:, None, None],
+        panel.weights[:, None, None],
+    )
+    quadratic = (
+        3 * weights * jnp.where(j < 2, (1 - s) ** 2, jnp.where(j < 4, 2 * s * (1 - s), s**2))
+    )
+    if group.soft:
+        return quadratic
+    linear = 2 * weights * jnp.where(j < 3, 1 - s, s)
+    with_atoms = jnp.where(j == 0, first, jnp.where(j == COEFFICIENTS - 1, last, linear))
+    smooth = has_layer(panel.intervals)[:, None]
+    if (D := group.matrix("D", panel.times)) is not None:
+        smooth |= jnp.any(D != 0, (*range(D.ndim - 2), -1))
+    return jnp.where(smooth[..., None, None], quadratic, with_atoms)

@@ -13,7 +13,7 @@ from .._mesh import Knots, count, search
 
 
 class State(eqx.Module):
-    """The duals at a well-centred iterate, with their times. A `level` of zero means a cold start."""
+    """The duals at a well-centred iterate, with their times. A `level` of zero starts cold."""
 
     knots: Knots
     duals: tuple[PerRow, ...]
