@@ -19,6 +19,11 @@ from ._model.linearise import linearise as linearise
 from ._model.problem import Problem as Problem
 from ._model.signals import Samples as Samples
 from ._model.system import System as System
+from ._representer.ball import Ball as Ball
+from ._representer.expansion import Expansion as Expansion
+from ._representer.inward import InwardPointing as InwardPointing
+from ._representer.inward import inward_pointing as inward_pointing
+from ._representer.pointwise import Pointwise as Pointwise
 from ._results import RESULTS as RESULTS
 from ._results import SolveError as SolveError
 from ._solution import Solution as Solution

@@ -17,6 +17,8 @@ from ._model.faults import Faults
 from ._model.signals import as_numbers
 from ._model.standard import Model
 from ._precision import is_traced, precise
+from ._representer.base import AbstractAtKnots, Loads
+from ._representer.expansion import Expansion, expand
 from ._results import RESULTS, names_of
 from ._tightening.base import AbstractTightening
 from ._tightening.conflict import Conflict
@@ -38,6 +40,7 @@ class Path(eqx.Module):
     knots: Knots
     w: Unknowns
     exists: Bool[Array, ""]
+    loads: Loads | None = None
 
 
 class Solution(eqx.Module):
@@ -66,6 +69,19 @@ class Solution(eqx.Module):
     def u(self, t: ArrayLike) -> Float[Array, "*times m"]:
         """The input, likewise. It is continuous from the right, except at t1."""
         return _evaluate(self.path, as_numbers("t", t), control=True)
+
+    def expansion(self) -> Expansion:
+        """The representer coefficients, ‖x‖, and each bound's η and d_m, at the `knots`.
+
+        It needs `Ball`, `Pointwise` or a problem without bounds.
+        """
+        path = self.path
+        if path.loads is None:
+            raise ValueError(
+                "`Cones` does not solve in the span of representers. For an `expansion`, solve "
+                "with `tightening=Ball()` or `Pointwise()`."
+            )
+        return _expansion(path, count=self.knots.shape[-1])
 
     @property
     def message(self) -> str:
@@ -150,6 +166,21 @@ def _evaluate(path: Path, t: Float[Array, "..."], *, control: bool) -> Array:
         )
         values = jnp.where(inside[:, None], jnp.where(path.exists, values, 0), jnp.nan)
         return values.reshape(*t.shape, values.shape[-1])
+
+    for _ in path.exists.shape:
+        single = jax.vmap(single)
+    return single(path)
+
+
+@precise
+def _expansion(path: Path, *, count: int) -> Expansion:
+    def single(path: Path) -> Expansion:
+        path = gated(path.exists, path)
+        assert isinstance(path.tightening, AbstractAtKnots) and path.loads is not None
+        whole = expand(path.model, path.tightening, path.knots, path.w, path.loads)
+        return jax.tree.map(
+            lambda leaf: jnp.where(path.exists, leaf[:count] if leaf.ndim else leaf, 0), whole
+        )
 
     for _ in path.exists.shape:
         single = jax.vmap(single)

@@ -21,6 +21,7 @@ from ._model.problem import Problem
 from ._model.signals import Numbers, as_numbers
 from ._model.standard import Model, standardise
 from ._precision import is_traced, precise
+from ._representer.base import AbstractAtKnots
 from ._results import RESULTS, SolveError, names_of
 from ._solution import Path, Solution, Stats, gated
 from ._tightening.assembly import pin_prices
@@ -137,7 +138,9 @@ def prepare(
     sharp = not is_traced(smoothing) and smoothing == 0
     smoothing = None if sharp else as_numbers("smoothing", smoothing)
     rtol, cap = as_numbers("rtol", rtol), intervals and int(intervals)
-    options = _Options(tightening.checked(model), knots, rtol, smoothing, max_steps, warm_start)
+    tightening = tightening.checked(model)
+    model = tightening.named(model) if isinstance(tightening, AbstractAtKnots) else model
+    options = _Options(tightening, knots, rtol, smoothing, max_steps, warm_start)
     check_size(model, knot_count(model, options, cap or DEFAULT_INTERVALS) - 1)
     return model, options, cap
 
@@ -152,6 +155,8 @@ def solve_prepared(model: Model, options: _Options, *, cap: int) -> Solution:
 def _find(model: Model, options: _Options, *, cap: int) -> tuple[Outcome, Faults]:
     def find(model: Model, options: _Options) -> tuple[Outcome, Faults]:
         tests = checks(model)
+        if isinstance(options.tightening, AbstractAtKnots):
+            tests = tests | options.tightening.checks(model)
         tests["`rtol` must be between 1e-10 and 1."] = (options.rtol >= 1e-10) & (options.rtol <= 1)
         tests["`max_steps` must be positive."] = options.max_steps > 0
         if options.smoothing is not None:
@@ -190,18 +195,22 @@ def _finish(
     iterate = jax.tree.map(lambda leaf: jnp.where(exists, leaf, 0), iterate)
     knots = gated(solved, _mesh.moving(model, outcome.knots))
     level = jnp.where(exists, outcome.state.level, 0)
+    if isinstance(tightening, AbstractAtKnots):
+        masses, loads = tightening.forces(model, knots, iterate, outcome.optimum)
+    else:
+        masses, loads = _masses(model, iterate, outcome), None
     return Solution(
         jnp.where(exists, cost, jnp.inf),
         result,
         knots[:count],
-        _multipliers(model, iterate, outcome, count),
+        _multipliers(model, iterate, masses, count),
         Stats(
             steps=outcome.steps,
             intervals=_mesh.count(knots),
             gap=jnp.where(exists, outcome.gap, jnp.inf),
         ),
         dataclasses.replace(outcome.state, level=level),
-        Path(model, tightening, knots, iterate.w, exists),
+        Path(model, tightening, knots, iterate.w, exists, loads),
         faults,
         outcome.conflict,
     )
@@ -218,17 +227,25 @@ def knot_count(model: Model, options: _Options, cap: int) -> int:
     return cap + _mesh.named_count(model) + 1
 
 
-def _multipliers(model: Model, iterate: Iterate, outcome: Outcome, count: int) -> tuple[Array, ...]:
-    found = dict(
-        zip((pin.index for pin in model.pins), pin_prices(model, iterate.prices), strict=True)
-    )
+def _masses(model: Model, iterate: Iterate, outcome: Outcome) -> dict[int, Array]:
+    found = {}
     for group, duals, like in zip(
         groups(model), iterate.duals, outcome.optimum.margins, strict=False
     ):
-        mass = -jnp.sum(group.signs * unpack(duals, like).sum(-1), axis=1)[: count - 1]
+        mass = -jnp.sum(group.signs * unpack(duals, like).sum(-1), axis=1)
         found |= {
             bound.index: part for bound, part in zip(group.bounds, group.split(mass), strict=True)
         }
+    return found
+
+
+def _multipliers(
+    model: Model, iterate: Iterate, masses: dict[int, Array], count: int
+) -> tuple[Array, ...]:
+    found = dict(
+        zip((pin.index for pin in model.pins), pin_prices(model, iterate.prices), strict=True)
+    )
+    found |= {index: mass[: count - 1] for index, mass in masses.items()}
     return tuple(found[index] for index in range(len(found)))
 
 

@@ -50,9 +50,19 @@ class Chain(NamedTuple):
         return _own(self.branches, self.branches.response)
 
 
-def chain(model: Model, t_ref: Array | None, J_ref: Array | None, ts: Float[Array, " N"]) -> Chain:
-    """`ts` lie in the horizon, in any order. `t_ref` and `J_ref` are as for `Kernel`."""
-    plant, breaks, n = unforced(model.plant), model.break_times(), model.plant.n
+def chain(
+    model: Model,
+    t_ref: Array | None,
+    J_ref: Array | None,
+    ts: Float[Array, " N"],
+    breaks: Float[Array, " b"] | None = None,
+) -> Chain:
+    """`ts` lie in the horizon, in any order. `t_ref` and `J_ref` are as for `Kernel`.
+
+    `breaks` are the model's by default. Those that are among `ts` may be left out.
+    """
+    plant, n = unforced(model.plant), model.plant.n
+    breaks = model.break_times() if breaks is None else breaks
     start = model.t0 if t_ref is None else t_ref
     order, rank = ordering(ts)
 
@@ -107,6 +117,30 @@ def covariances(chain: Chain, i: Int[Array, " M"], j: Int[Array, " M"]) -> tuple
         return jnp.where((branch.owns[i] & branch.owns[j])[:, None, None], block, 0)
 
     return _through_root(chain, i, j), jax.vmap(on)(chain.branches).sum(0)
+
+
+def with_marked(
+    chain: Chain, marked: Bool[Array, " N"], i: Int[Array, " M"], j: Int[Array, " M"]
+) -> Float[Array, "M n n"]:
+    """K between `ts[i]` and `ts[j]` in linear time, where each j is the marked point next to i."""
+
+    def on(branch: Branch) -> Array:
+        def outwards(block: Array, item: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+            block = jnp.where(item[0], item[2], matmul(item[1], block))
+            return block, block
+
+        def inwards(leap: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
+            leap = jnp.where(item[0], jnp.eye(len(leap)), leap)
+            return matmul(leap, item[1]), leap
+
+        stops, zero = (marked & branch.owns)[branch.order], jnp.zeros(chain.root.shape)
+        behind = scan(outwards, zero, (stops, branch.F, branch.variance))[1]
+        leaps = scan(inwards, zero, (stops, branch.F), reverse=True)[1]
+        ahead, a, b = matmul(branch.variance, transpose(leaps)), branch.rank[i], branch.rank[j]
+        block = jnp.where((a >= b)[:, None, None], behind[a], ahead[a])
+        return jnp.where((branch.owns[i] & branch.owns[j])[:, None, None], block, 0)
+
+    return _through_root(chain, i, j) + jax.vmap(on)(chain.branches).sum(0)
 
 
 def gram(chain: Chain) -> Float[Array, "N N n n"]:

@@ -29,7 +29,7 @@ _MOST_GROWTH = 1e4
 
 
 class _Phase(NamedTuple):
-    index: Int[Array, ""]
+    number: Int[Array, ""]
     iterate: Iterate
     used: Sizes
     sizes: Sizes  # along the iterate
@@ -60,9 +60,10 @@ def optimise(
     goal = jnp.minimum(1e-8, request.rtol / 100) if has_rows else tolerance / 100
 
     def leeway(sizes: Sizes) -> tuple[PerRow, ...]:
-        """Part of the tolerance is spent so that a row with no room still has an interior."""
+        """Part of the tolerance is spent so that a linear row with no room has an interior."""
         return tuple(
-            jnp.broadcast_to(-0.1 * tolerance * size[..., None], rows.limit.shape)
+            jnp.full(rows.limit.shape, -0.1 * tolerance * (rows.limit.shape[-1] == 1))
+            * size[..., None]
             for rows, size in zip(program.rows, sizes.rows, strict=True)
         )
 
@@ -72,7 +73,7 @@ def optimise(
         return program.equalities(iterate.w)[:, 0] / found.sizes.equalities
 
     def phase(last: _Phase) -> _Phase:
-        first, scaled = last.index == 0, scale(program, last.sizes, leeway(last.sizes))
+        first, scaled = last.number == 0, scale(program, last.sizes, leeway(last.sizes))
         pausing = first & has_rows
         left = jnp.where(doomed | ~finite | ~request.valid, 0, request.max_steps - last.steps)
         stop = loop.Stop(
@@ -99,18 +100,18 @@ def optimise(
             impossible = work > 2e5 * (scaled.cost + totals.magnitude) + 1e4 * totals.imbalance
             pairs = zip(sizes.rows, last.sizes.rows, strict=True)
             shrunk = jnp.array([(2 * new < old).any() for new, old in pairs]).any()
-            done = ~converged | ~first & ~shrunk | (last.index + 1 >= _PHASES)
+            done = ~converged | ~first & ~shrunk | (last.number + 1 >= _PHASES)
         else:
             # The prices went on rising, and the trajectory did not respond.
             miss, change = abs(misses(iterate)), abs(misses(iterate) - misses(last.iterate))
             impossible = jnp.max(change, initial=0) < 1e-3 * jnp.max(miss, initial=0)
             impossible &= ~first & (run.steps > 1) & (totals.infeasibility > tolerance)
             done = converged | impossible | (run.steps >= left)
-            done |= (status != Status.EXHAUSTED) & (last.index + 1 >= _PHASES)
+            done |= (status != Status.EXHAUSTED) & (last.number + 1 >= _PHASES)
         state = select(first, warm.remember(knots, scaled, run), last.state)
         steps, impossible = last.steps + run.steps, impossible & ~converged
         return _Phase(
-            last.index + 1,
+            last.number + 1,
             iterate,
             last.sizes,
             sizes,
@@ -132,13 +133,16 @@ def optimise(
     last = lax.while_loop(lambda phase: ~phase.done, phase, last)
 
     converged = last.status == Status.CONVERGED
+    unique = (
+        jnp.array(True) if model.x0 is not None else start.is_unique(scaled, found, last.iterate)
+    )
     result = first_of(
         (~jnp.asarray(request.valid), RESULTS.invalid_input),
         (jnp.asarray(doomed), RESULTS.infeasible),
         (~steady & _overflows(model, program, finite), RESULTS.mesh_too_coarse),
         (~finite | ~_is_convex(model, program, last.iterate), RESULTS.invalid_input),
         (last.impossible, RESULTS.infeasible),
-        (converged & ~start.is_unique(scaled, found, last.iterate), RESULTS.not_unique),
+        (converged & ~unique, RESULTS.not_unique),
         (converged, RESULTS.successful),
         (last.status == Status.EXHAUSTED, RESULTS.max_steps_reached),
         otherwise=RESULTS.stalled,
@@ -151,8 +155,9 @@ def _measured(program: Program, iterate: Iterate | None, cost: Array, first: Siz
     """The sizes along `iterate`, kept from vanishing by the `first` ones."""
     rows, equalities = first.rows, first.equalities
     if iterate is not None:
+        # A cone's first coefficient is its radius.
         rows = tuple(
-            jnp.maximum(row_size(group, group.values(iterate.w)), 1e-6 * size)
+            jnp.maximum(row_size(group, group.values(iterate.w)[..., :1]), 1e-6 * size)
             for group, size in zip(program.rows, rows, strict=True)
         )
         equalities = jnp.maximum(equality_size(program, iterate.w), 1e-6 * equalities)

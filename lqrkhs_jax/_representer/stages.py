@@ -33,7 +33,7 @@ class Root(NamedTuple):
 
 
 def root(W: Float[Array, "N n n"]) -> Root:
-    """Cholesky's factor, with pivots chosen relative to the diagonal, so that units do not matter."""
+    """Cholesky's factor. Pivots are chosen relative to the diagonal, so units do not matter."""
     n = W.shape[-1]
     identity = np.eye(n)
     diagonal = lax.stop_gradient((W * identity).sum(-1))

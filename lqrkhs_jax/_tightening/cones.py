@@ -10,7 +10,7 @@ from .._conic.program import Program, Unknowns
 from .._linalg import matmul
 from .._mesh import Knots
 from .._model.standard import Model
-from .._representer.exact import Exact
+from .._representer.pointwise import Pointwise
 from . import flows, polynomials
 from .assembly import assemble, barrier
 from .base import AbstractTightening, Outcome, Request
@@ -25,7 +25,8 @@ class Cones(AbstractTightening):
     """
 
     def checked(self, model: Model) -> AbstractTightening:
-        return self if model.bounds else Exact()
+        # Without bounds nothing is relaxed, and exact stages need no search for a mesh.
+        return self if model.bounds else Pointwise()
 
     def find(self, model: Model, request: Request) -> Outcome:
         return search(model, request)

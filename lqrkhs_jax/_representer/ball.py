@@ -1,0 +1,180 @@
+"""The second-order cone tightening of Aubin-Frankowski (arXiv 2011.02196)."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._conic import start
+from .._conic.program import Iterate, Program
+from .._kernel.checked import Checks, as_array, in_horizon
+from .._kernel.riccati import state_weight
+from .._linalg import is_definite
+from .._mesh import Knots
+from .._model.signals import Numbers
+from .._model.standard import Model
+from .._results import RESULTS, first_of
+from .._tightening.base import AbstractTightening, Outcome, Request
+from . import cone, covering, norm, rows
+from .base import AbstractAtKnots, Transcription, closed, complete, for_solving, row_duals
+from .optimise import optimise
+from .pointwise import Pointwise
+from .rows import Tightened
+
+
+class Ball(AbstractAtKnots):
+    """Each centre keeps a margin η ‖x‖ from its limit, which covers all the times nearest to it.
+
+    Args:
+        t_ref: As for `Kernel`.
+        J_ref: Likewise. It enters the norm ‖x‖ only, not the cost. A free start needs it.
+        centres: One vector of times for all bounds, or a list with one for each `Bound` in turn.
+            By default, and where the list has None, the knots are the centres.
+    """
+
+    t_ref: Numbers
+    J_ref: Numbers
+    centres: Numbers | tuple[Numbers, ...]
+
+    def __init__(
+        self,
+        t_ref: Numbers = None,
+        J_ref: Numbers = None,
+        centres: Numbers | Sequence[Numbers] = None,
+    ):
+        if t_ref is not None and J_ref is None:
+            raise ValueError(
+                "`t_ref` needs a positive definite `J_ref`. Give both, or omit `t_ref`."
+            )
+        self.t_ref = None if t_ref is None else as_array("t_ref", t_ref)
+        self.J_ref = None if J_ref is None else as_array("J_ref", J_ref)
+        if np.ndim(self.t_ref):
+            raise ValueError("`t_ref` must be one time.")
+        listed = isinstance(centres, list | tuple) and any(c is None or np.ndim(c) for c in centres)
+        self.centres = tuple(map(_times, centres)) if listed else _times(centres)
+
+    def checked(self, model: Model) -> AbstractTightening:
+        rows.reject_inputs(model)
+        if model.bounds and model.x0 is None and self.J_ref is None:
+            raise ValueError("With a free start, `Ball` needs a positive definite `J_ref`.")
+        if isinstance(self.centres, tuple) and len(self.centres) != len(model.bounds):
+            raise ValueError(
+                f"`centres` has {len(self.centres)} entries, but needs one for each of the "
+                f"{len(model.bounds)} bounds, not counting waypoints. None stands for the knots."
+            )
+        if self.J_ref is not None:
+            state_weight("J_ref", self.J_ref, model)
+        return self
+
+    def named(self, model: Model) -> Model:
+        return dataclasses.replace(model, breaks=(model.breaks, self.t_ref, self.centres))
+
+    def checks(self, model: Model) -> Checks:
+        (t_ref, J_ref), own = self.anchor(model), {}
+        if t_ref is not None:
+            own |= in_horizon(model, "t_ref", t_ref)[1]
+        if J_ref is not None:
+            own["`J_ref` must be positive definite."] = is_definite(J_ref)
+        given = [centres for centres in self._centres(model) if centres is not None]
+        if given:
+            own |= in_horizon(model, "centres", jnp.concatenate(given))[1]
+        return own
+
+    def anchor(self, model: Model) -> tuple[Array | None, Array | None]:
+        J_ref = None if self.J_ref is None else state_weight("J_ref", self.J_ref, model).value
+        return self.t_ref, J_ref
+
+    def fixes_mesh(self, model: Model) -> bool:
+        return all(centres is not None for centres in self._centres(model))
+
+    def decisions(self, model: Model) -> int:
+        squares = 1 + norm.weighs_states(model, *self.anchor(model)) if model.bounds else 0
+        return (1 + squares) * model.plant.n
+
+    def damping(self, model: Model, iterate: Iterate) -> Float[Array, ""]:
+        """The cone adds (its multiplier / z) ‖x‖² to the Lagrangian."""
+        if not model.bounds:
+            return jnp.ones(())
+        n = model.plant.n
+        z, price = iterate.w[0, self.decisions(model) + n], iterate.costate[0, n + 1]
+        return 1 / (1 + price / jnp.where(z > 0, z, 1))
+
+    def tighten(
+        self, model: Model, knots: Knots, dynamics: Float[Array, "stages n width+1"]
+    ) -> tuple[dict[int, Tightened], Array | bool]:
+        if not model.bounds:
+            return {}, True
+        return covering.cover(model, knots, self.anchor(model), self._centres(model))
+
+    def program(self, model: Model, knots: Knots, smoothing: Array | None) -> Program:
+        if not model.bounds:
+            return Pointwise().program(model, knots, smoothing)
+        plain = self.transcribe(model, closed(knots))
+        etas = rows.stacked(model, plain.tightened)[1]
+        parts = cone.with_cone(plain, self._squares(model, plain), etas)
+        return complete(model, plain.knots, parts, smoothing, cone.FREE)
+
+    def attempt(self, model: Model, request: Request, previous: Float[Array, ""]) -> Outcome:
+        if not model.bounds:
+            return Pointwise().attempt(model, request, previous)
+        plain = self.transcribe(model, request.knots)
+        squares, etas = self._squares(model, plain), rows.stacked(model, plain.tightened)[1]
+        found = start.survey(for_solving(model, request, plain.stages))
+        evident = rows.evident_conflict(model, found.sizes)
+        program = for_solving(model, request, cone.with_cone(plain, squares, etas), cone.FREE)
+        found = cone.with_cone_start(found, squares, etas)
+        outcome = optimise(model, request, program, found, evident.found | ~plain.resolved)
+        outcome = self.with_cost(model, plain, program, outcome)
+
+        # The rows are checked with the norm itself, which z bounds only up to the solver's error.
+        iterate, cost, sizes, _ = optimum = outcome.optimum
+        v, x = iterate.w[:, : model.plant.n], self.states(model, iterate.w)
+        w, radius = jnp.concatenate([v, x], axis=1), squares.norm(v, x)
+        bare = {b.index: rows.at_knots(model, b, plain.knots, model.plant.n) for b in model.bounds}
+        bare = {i: row._replace(length=plain.tightened[i].length) for i, row in bare.items()}
+        safe, spent = jnp.array(True), jnp.zeros(())
+        groups = plain.stages.rows, rows.stacked(model, bare)[0], etas
+        for group, relaxed, eta, dual, size in zip(
+            *groups, row_duals(iterate, optimum), sizes.rows, strict=False
+        ):
+            slack, active = group.slack(w)[:, 0, :, 0] - eta * radius, group.active[:, 0]
+            if group.penalty is None:
+                safe &= jnp.all(~active | (slack >= -model.tolerance / 2 * size))
+            # Without the tightening this is a relaxation. By convexity it saves at most its work.
+            tightening = eta * radius + (group.limit - relaxed.limit)[:, 0, :, 0]
+            spent += jnp.sum(active * dual * jnp.where(relaxed.active[:, 0], tightening, size))
+        gap = outcome.gap + spent / jnp.maximum(abs(cost) - spent, 1e-2 * sizes.cost)
+
+        result = outcome.result
+        too_tight = (result == RESULTS.infeasible) | (result == RESULTS.successful) & ~safe
+        too_tight |= (result == RESULTS.stalled) & ~safe
+        overflows = ~jnp.isfinite(squares.matrix.sum()) & jnp.isfinite(plain.stages.dynamics.sum())
+        result = first_of(
+            (~request.valid, RESULTS.invalid_input),
+            (evident.found, RESULTS.infeasible),
+            (too_tight | overflows, RESULTS.mesh_too_coarse),
+            otherwise=result,
+        )
+        return outcome._replace(result=result, gap=gap, conflict=evident)
+
+    def _centres(self, model: Model) -> tuple[Array | None, ...]:
+        centres = self.centres
+        return centres if isinstance(centres, tuple) else (centres,) * len(model.bounds)
+
+    def _squares(self, model: Model, plain: Transcription) -> norm.Squares:
+        anchor = self.anchor(model)
+        return norm.squares(model, model.plant, plain, anchor, norm.origin(model, anchor[1]))
+
+
+def _times(centres: Numbers) -> Numbers:
+    if centres is None:
+        return None
+    centres = as_array("centres", centres)
+    if np.ndim(centres) != 1 or np.size(centres) == 0:
+        raise ValueError(
+            "`centres` must be a vector of one or more times, or a list with such a vector, or "
+            "None, for each bound."
+        )
+    return centres

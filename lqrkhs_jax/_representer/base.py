@@ -1,0 +1,212 @@
+"""What `Pointwise` and `Ball` share: exact stages, rows at the knots, and a choice of mesh."""
+
+import abc
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from .. import _mesh
+from .._conic.implicit import Optimum
+from .._conic.lanes import unpack
+from .._conic.program import Iterate, Program, Unknowns, augmented
+from .._kernel.checked import Checks
+from .._kernel.triples import Triple
+from .._linalg import matvec, transpose
+from .._loops import CHUNK, on_cpu, padded_length
+from .._mesh import Knots
+from .._model.standard import Limits, Model, Plant
+from .._results import RESULTS
+from .._tightening.assembly import Stages, assemble, barrier, event_cost, event_forces
+from .._tightening.base import AbstractTightening, Outcome, Request
+from . import rows, stages
+from .rows import PerBound, Tightened
+
+_FEWEST = 16
+_PER_TIME_CONSTANT = 0.5
+_CLOSING = 2
+"""Empty stages after t1. The first holds the rows of t1, and the second closes `Ball`'s cone."""
+
+
+class Transcription(NamedTuple):
+    """A problem on `closed` knots, in the unknowns (v, x), before any η is applied."""
+
+    knots: Knots
+    triples: Triple
+    roots: stages.Root
+    stages: Stages
+    tightened: dict[int, Tightened]
+    resolved: Bool[Array, ""] | bool = True  # whether every η and ceiling can be trusted
+
+
+class Loads(NamedTuple):
+    """The representer coefficients are `damping` × `pulls`, but for the anchor's own term."""
+
+    pulls: Float[Array, "stages n"]
+    damping: Float[Array, ""]
+
+
+class AbstractAtKnots(AbstractTightening):
+    """Imposes finitely many rows, which the representer theorem then solves without error."""
+
+    def named(self, model: Model) -> Model:
+        """`model` with the times that must be knots."""
+        return model
+
+    def checks(self, model: Model) -> Checks:
+        """On its own values, as `first_fault` takes them."""
+        return {}
+
+    def anchor(self, model: Model) -> tuple[Array | None, Array | None]:
+        """The t_ref and J_ref of its kernel."""
+        return None, None
+
+    def plant(self, model: Model) -> Plant:
+        """Whose triples make the stages. Its states start with the model's."""
+        return model.plant
+
+    def fixes_mesh(self, model: Model) -> bool:
+        """Whether it names all its knots itself."""
+        return False
+
+    @abc.abstractmethod
+    def tighten(
+        self, model: Model, knots: Knots, dynamics: Float[Array, "stages size width+1"]
+    ) -> tuple[dict[int, Tightened], Array | bool]:
+        """Each bound's rows, and whether they are `resolved`."""
+
+    @abc.abstractmethod
+    def attempt(self, model: Model, request: Request, previous: Float[Array, ""]) -> Outcome:
+        """Solves on `closed` knots. `previous` is the cost on a coarser mesh, or NaN."""
+
+    def decisions(self, model: Model) -> int:
+        """How many of a stage's unknowns come before x."""
+        return self.plant(model).n
+
+    def damping(self, model: Model, iterate: Iterate) -> Float[Array, ""]:
+        return jnp.ones(())
+
+    def transcribe(self, model: Model, knots: Knots) -> Transcription:
+        plant = self.plant(model)
+        triples, roots = stages.between(plant, knots)
+        parts = stages.exact_stages(model, plant, knots, triples, roots)
+        tightened, resolved = self.tighten(model, knots, parts.dynamics)
+        parts = parts._replace(
+            dynamics=parts.dynamics[:, : model.plant.n], rows=rows.stacked(model, tightened)[0]
+        )
+        return Transcription(knots, triples, roots, parts, tightened, resolved)
+
+    def find(self, model: Model, request: Request) -> Outcome:
+        """Without knots it tries a third of the cap on intervals, and then all of it."""
+        skeleton, most = request.knots, request.most
+
+        def attempt(knots: Knots, previous: Array) -> Outcome:
+            outcome = self.attempt(model, request._replace(knots=closed(knots)), previous)
+            return outcome._replace(knots=knots)
+
+        unknown = jnp.array(jnp.nan)
+        if most is None or model.bounds and self.fixes_mesh(model):
+            return attempt(skeleton, unknown)
+        cap = most + 1 - _mesh.count(skeleton)
+        if not model.bounds:
+            # Knots change nothing here, except to keep an unstable mode from growing unchecked.
+            wanted = _PER_TIME_CONSTANT * stages.pace(model) * (model.t1 - model.t0)
+            count = jnp.fmin(jnp.fmax(wanted, _FEWEST), cap)
+            return attempt(stages.even(model, skeleton, count), unknown)
+
+        @jax.jit
+        def on_mesh(share: Array, previous: Array) -> Outcome:
+            return attempt(stages.even(model, skeleton, share * cap), previous)
+
+        def step(state: tuple[Array, Outcome]) -> tuple[Array, Outcome]:
+            index, last = state
+            solved = last.result == RESULTS.inaccurate
+            previous = jnp.where(solved, last.optimum.cost, unknown)
+            # The two meshes share few knots, so they do not miss the same things.
+            outcome = on_mesh(jnp.where(index == 0, 0.382, 1.0), previous)
+            loose = ~(outcome.gap <= request.rtol) & (request.smoothing is None)
+            loose &= outcome.result == RESULTS.successful
+            result = RESULTS.where(loose, RESULTS.inaccurate, outcome.result)
+            return index + 1, outcome._replace(result=result, steps=last.steps + outcome.steps)
+
+        def unsettled(state: tuple[Array, Outcome]) -> Array:
+            index, result = state[0], state[1].result
+            final = (RESULTS.infeasible, RESULTS.invalid_input, RESULTS.not_unique)
+            done = jnp.array([result == each for each in final]).any()
+            done |= (result == RESULTS.successful) & (request.smoothing is None)
+            return (index == 0) | (index == 1) & ~done
+
+        shapes = on_mesh.eval_shape(unknown, unknown)
+        blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+        return lax.while_loop(unsettled, step, (jnp.array(0), blank))[1]
+
+    def path(
+        self, model: Model, knots: Knots, w: Unknowns, t: Float[Array, " times"], *, control: bool
+    ) -> Array:
+        plant = self.plant(model)
+        return stages.path(plant, knots, w[:, : plant.n], self.states(model, w), t, control=control)
+
+    def states(self, model: Model, w: Unknowns) -> Float[Array, "stages n"]:
+        return w[:, self.decisions(model) :][:, : model.plant.n]
+
+    def forces(
+        self, model: Model, knots: Knots, iterate: Iterate, optimum: Optimum
+    ) -> tuple[PerBound, Loads]:
+        """Each bound's signed mass by interval, and what generates the trajectory."""
+        knots, x = closed(knots), self.states(model, iterate.w)
+        total = event_forces(model, knots, x, iterate.prices)
+        total = total.at[0].add(-iterate.costate[0, : model.plant.n])
+        parts, masses = rows.unstacked(model, row_duals(iterate, optimum)), {}
+        for bound in model.bounds:
+            mass = sum(sign * part for sign, part in parts[bound.index].items())
+            total += matvec(transpose(self.point_output(model, bound, knots)), jnp.asarray(mass))
+            masses[bound.index] = rows.by_interval(knots, jnp.asarray(mass))
+        return masses, Loads(-total / 2, self.damping(model, iterate))
+
+    def point_output(self, model: Model, bound: Limits, knots: Knots) -> Array:
+        """C, for the rows that hold at a knot, and zero for any others."""
+        return rows.output(model, bound, knots)
+
+    def with_cost(
+        self, model: Model, plain: Transcription, program: Program, outcome: Outcome
+    ) -> Outcome:
+        """Recomputes the cost. In the stages' quadratics, a close fit to large values cancels."""
+        optimum, w = outcome.optimum, outcome.optimum.iterate.w
+        x = self.states(model, w)
+        own = augmented(jnp.concatenate([w[:, : self.plant(model).n], x], axis=1))
+        cost = jnp.sum(own * matvec(plain.stages.cost, own)) + event_cost(model, plain.knots, x)
+        if any(bound.penalty is not None for bound in model.bounds):
+            cost += optimum.cost - program.quadratic(w) - program.loss(w)
+        return outcome._replace(optimum=optimum._replace(cost=cost))
+
+
+def closed(knots: Knots) -> Knots:
+    return _mesh.padded(knots, padded_length(len(knots) - 1 + _CLOSING))
+
+
+def complete(
+    model: Model, knots: Knots, parts: Stages, smoothing: Array | None, free: tuple[bool, ...] = ()
+) -> Program:
+    """The differentiable program on `closed` knots."""
+    weights = barrier(knots, smoothing) if model.bounds else None
+    if weights is not None:
+        weights = jnp.where(jnp.diff(knots) > 0, weights, weights.sum() / _mesh.count(knots))
+    return dataclasses.replace(assemble(model, knots, parts, free), barrier=weights)
+
+
+def for_solving(
+    model: Model, request: Request, parts: Stages, free: tuple[bool, ...] = ()
+) -> Program:
+    """The same program, without what only derivatives need, and skipping its padding."""
+    knots = request.knots
+    program = complete(model, knots, parts._replace(ends=None), request.smoothing, free)
+    live = jnp.minimum(-(-(_mesh.count(knots) + _CLOSING) // CHUNK) * CHUNK, len(knots) - 1)
+    return dataclasses.replace(program, live=live if on_cpu() else None)
+
+
+def row_duals(iterate: Iterate, optimum: Optimum) -> list[Float[Array, "stages rows"]]:
+    pairs = zip(iterate.duals, optimum.margins, strict=True)
+    return [unpack(dual, like)[:, 0, :, 0] for dual, like in pairs]
