@@ -1,5 +1,6 @@
 """Dense algebra on small blocks, where fused arithmetic runs far faster than a library call."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -27,19 +28,34 @@ def matvec(a: Float[Array, "... i k"], x: Float[Array, "... k"]) -> Float[Array,
 
 
 def is_definite(matrix: Float[Array, "... n n"]) -> Bool[Array, "..."]:
-    return (_eliminated(symmetric(matrix))[1] > 0).all(-1)
-
-
-def definite_inverse(matrix: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
-    root, pivots = _eliminated(matrix)
-    return einsum("...ki,...kj->...ij", root / pivots[..., None], root)
-
-
-def _eliminated(matrix: Float[Array, "... n n"]) -> tuple[Array, Array]:
-    """L⁻¹ and D, where the matrix is L D Lᵀ."""
     n = matrix.shape[-1]
-    result = jnp.vectorize(lambda x: eliminate(x, n - 1), signature="(n,n)->(n,n)")(matrix)
-    return result * np.tri(n, k=-1) + np.eye(n), (result * np.eye(n)).sum(-1)
+    reduced = jnp.vectorize(lambda x: eliminate(x, n - 1), signature="(n,n)->(n,n)")(
+        symmetric(matrix)
+    )
+    return ((reduced * np.eye(n)).sum(-1) > 0).all(-1)
+
+
+@jax.custom_jvp
+def inverse(matrix: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
+    """By Gauss–Jordan elimination without exchanges, which does not depend on the units."""
+    index = np.arange(matrix.shape[-1])
+    if len(index) > 4 * SMALL:
+        return jnp.linalg.inv(matrix)
+
+    def step(j: Array, matrix: Array) -> Array:
+        row, column, here = _entry(matrix, j, -2), _entry(matrix, j, -1), index == j
+        row = jnp.where(here, 1, row) / _entry(row, j, -1)[..., None]
+        rest = jnp.where(here, 0, matrix) - column[..., None] * row[..., None, :]
+        return jnp.where(here[:, None], row[..., None, :], rest)
+
+    return lax.fori_loop(0, len(index), step, matrix) if len(index) > 1 else 1 / matrix
+
+
+inverse.defjvps(lambda change, result, _: -matmul(result, matmul(change, result)))
+
+
+def _entry(x: Array, index: Array, axis: int) -> Array:
+    return lax.dynamic_index_in_dim(x, index, axis % x.ndim, False, allow_negative_indices=False)
 
 
 def eliminate(matrix: Float[Array, "n n"], count: int) -> Float[Array, "n n"]:
@@ -51,12 +67,10 @@ def eliminate(matrix: Float[Array, "n n"], count: int) -> Float[Array, "n n"]:
     index = np.arange(len(matrix))
 
     def step(j: Array, matrix: Array) -> Array:
-        def entry(x: Array, axis: int) -> Array:
-            return lax.dynamic_index_in_dim(x, j, axis, False, allow_negative_indices=False)
 
-        row, below = entry(matrix, 0), index > j
-        pivot = entry(row, 0)
-        ratio = jnp.where(below, entry(matrix, 1), 0) / jnp.where(pivot > 0, pivot, jnp.inf)
+        row, below = _entry(matrix, j, 0), index > j
+        pivot = _entry(row, j, 0)
+        ratio = jnp.where(below, _entry(matrix, j, 1), 0) / jnp.where(pivot > 0, pivot, jnp.inf)
         kept = jnp.where(below[:, None] & (index == j), 0, matrix)
         return kept - ratio[:, None] * stored(jnp.where(index == j, 1, row))
 

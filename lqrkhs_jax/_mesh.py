@@ -132,11 +132,13 @@ def refine(
     An interval that is cut in n is expected to keep 1 / n³ of its error.
     """
 
-    roots = jnp.sqrt(jnp.sqrt(errors))
-    wanted = roots / roots.max() * np.geomspace(1.501, 60, 24)[:, None]
-    options = _whole(jnp.minimum(wanted, _MOST_SPLITS), jnp.diff(knots))
-    enough = jnp.sum(errors / jnp.maximum(options, 1) ** 3, axis=1) <= goal
-    needed = jnp.min(jnp.where(enough, options.sum(1), most))
+    roots, widths = jnp.sqrt(jnp.sqrt(errors)), jnp.diff(knots)
+    # Cuts in proportion to the roots meet the goal with the fewest intervals.
+    enough = jnp.cbrt(roots.sum() / goal)
+    wanted = roots * jnp.maximum(enough * np.geomspace(0.04, 1.6, 24)[:, None], 1.501 / roots.max())
+    options = _whole(jnp.minimum(wanted, _MOST_SPLITS), widths)
+    meets = jnp.sum(errors / jnp.maximum(_whole(wanted, widths), 1) ** 3, axis=1) <= goal
+    needed = jnp.min(jnp.where(meets, options.sum(1), options[-1].sum()))
     # A part of a chunk costs as much as the whole.
     total = jnp.minimum(jnp.ceil(needed / CHUNK) * CHUNK, most)
     return subdivide(model, knots, _largest_within(options, total))

@@ -1,8 +1,9 @@
 """What a solve returns."""
 
 import functools
+import math
 from collections import Counter
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import equinox as eqx
 import jax
@@ -64,11 +65,11 @@ class Solution(eqx.Module):
 
     def x(self, t: ArrayLike) -> Float[Array, "*times n"]:
         """The state at a time or an array of times. It is NaN outside the horizon."""
-        return _evaluate(self.path, as_numbers("t", t), control=False)
+        return _at(self.path, as_numbers("t", t), control=False)
 
     def u(self, t: ArrayLike) -> Float[Array, "*times m"]:
         """The input, likewise. It is continuous from the right, except at t1."""
-        return _evaluate(self.path, as_numbers("t", t), control=True)
+        return _at(self.path, as_numbers("t", t), control=True)
 
     def expansion(self) -> Expansion:
         """The representer coefficients, ‖x‖, and each bound's η and d_m, at the `knots`.
@@ -152,6 +153,18 @@ def gated(open_: Bool[Array, ""], tree: PyTree) -> PyTree:
         return jnp.where(open_, leaf, lax.stop_gradient(leaf))
 
     return jax.tree.map(lambda x: gate(x) if eqx.is_inexact_array(x) else x, tree)
+
+
+def _at(path: Path, t: Any, *, control: bool) -> Array:
+    """Outside any transformation, arrays of times are padded to a few lengths, to compile less."""
+    if np.ndim(t) == 0 or np.size(t) == 0 or is_traced((path, t)):
+        return _evaluate(path, t, control=control)
+    length = max(64, 4 ** math.ceil(math.log(t.size, 4)))
+    values = _evaluate(path, np.resize(np.asarray(t), length), control=control)
+    if is_traced(values):
+        return _evaluate(path, t, control=control)
+    kept = np.asarray(values)[..., : t.size, :]
+    return jax.device_put(kept.reshape(*path.exists.shape, *t.shape, values.shape[-1]))
 
 
 @functools.partial(precise, fuse=True)

@@ -82,16 +82,21 @@ def solve(
         smoothing=smoothing,
         max_steps=max_steps,
     )
-    solution = solve_prepared(model, options, cap=chosen or DEFAULT_INTERVALS)
-    if is_traced(solution.cost):
+    # Outside `jit` and `vmap` this leaves concrete values, even under a derivative.
+    frozen = (
+        lax.stop_gradient((model, options)) if is_traced((model, options)) else (model, options)
+    )
+    cap = chosen or DEFAULT_INTERVALS
+    outcome, faults, cramped = _find(*frozen, cap=cap)
+    for larger in _LARGER_CAPS if knots is None and not chosen and not is_traced(cramped) else ():
+        if np.asarray(cramped) and bytes_needed(model, larger) <= LIMIT:
+            cap = larger
+            outcome, faults, cramped = _find(*frozen, cap=cap)
+    solution = _finish(model, options._replace(warm_start=None), outcome, faults, cap=cap)
+    if is_traced(solution.result):
         return checked(solution) if throw else solution
-    if knots is None:
-        for cap in () if chosen else _LARGER_CAPS:
-            if _wants_more(solution) and bytes_needed(model, cap) <= LIMIT:
-                solution = solve_prepared(model, options, cap=cap)
-        solution = _trimmed(solution)
     raise_if_failed(solution, throw=throw)
-    return solution
+    return solution if knots is not None or is_traced(solution) else _trimmed(solution)
 
 
 def initial_state(
@@ -147,13 +152,15 @@ def prepare(
 
 @functools.partial(jax.jit, static_argnames="cap")
 def solve_prepared(model: Model, options: _Options, *, cap: int) -> Solution:
-    outcome, faults = _find(*lax.stop_gradient((model, options)), cap=cap)
+    outcome, faults, _ = _find(*lax.stop_gradient((model, options)), cap=cap)
     return _finish(model, options._replace(warm_start=None), outcome, faults, cap=cap)
 
 
 @functools.partial(precise, keep_bits=True, fuse=True)
-def _find(model: Model, options: _Options, *, cap: int) -> tuple[Outcome, Faults]:
-    def find(model: Model, options: _Options) -> tuple[Outcome, Faults]:
+def _find(model: Model, options: _Options, *, cap: int) -> tuple[Outcome, Faults, Array]:
+    """The last result tells whether a larger `cap` might help."""
+
+    def find(model: Model, options: _Options) -> tuple[Outcome, Faults, Array]:
         tests = checks(model)
         if isinstance(options.tightening, AbstractAtKnots):
             tests = tests | options.tightening.checks(model)
@@ -174,7 +181,10 @@ def _find(model: Model, options: _Options, *, cap: int) -> tuple[Outcome, Faults
         faults = first_fault(tests)
         _, _, rtol, smoothing, max_steps, warm_start = options
         request = Request(knots, most, rtol, smoothing, max_steps, warm_start, ~faults.found)
-        return options.tightening.find(model, request), faults
+        outcome = options.tightening.find(model, request)
+        curable = RESULTS.mesh_too_coarse, RESULTS.inaccurate, RESULTS.stalled
+        cramped = jnp.any(jnp.array([outcome.result == result for result in curable]))
+        return outcome, faults, cramped & (_mesh.count(outcome.knots) > capacity // 2)
 
     return sequential_batches(find)(model, options)
 
@@ -260,11 +270,6 @@ def raise_if_failed(solution: Solution, *, throw: bool) -> None:
         return
     if throw or solution.faults.found and NOT_FINITE not in solution.message:
         raise (ValueError if solution.faults.found else SolveError)(solution.message)
-
-
-def _wants_more(solution: Solution) -> bool:
-    full = int(solution.stats["intervals"]) > (len(solution.knots) - 1) // 2
-    return full and names_of(solution.result) in ("mesh_too_coarse", "inaccurate", "stalled")
 
 
 def _trimmed(solution: Solution) -> Solution:

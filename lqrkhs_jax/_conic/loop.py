@@ -25,10 +25,11 @@ TUNE = dict(
     power=3,
     pause=1e-3,
     gap=1e-7,
-    mix=1e-3,
+    mix=1e-2,
     first=16,
     growth=2.0,
     aim=0.5,
+    layer=1e-3,
 )
 
 
@@ -64,9 +65,8 @@ class Run(NamedTuple):
 def minimise(scaled: Scaled, iterate: Iterate, stop: Stop) -> Run:
     def iteration(run: Run) -> Run:
         residual, totals = newton.residual(scaled, run.iterate)
-        run = run._replace(
-            totals=totals, idle=jnp.where(_gains(run.totals, totals), 0, run.idle + 1)
-        )
+        gained = _gains(run.totals, totals, stop.gap * yardstick(scaled, totals))
+        run = run._replace(totals=totals, idle=jnp.where(gained, 0, run.idle + 1))
         run = run._replace(status=_status(scaled, run, stop))
         return lax.cond(
             run.status == Status.RUNNING, lambda: _advance(scaled, run, residual), lambda: run
@@ -94,7 +94,8 @@ def _status(scaled: Scaled, run: Run, stop: Stop) -> Int[Array, ""]:
     balanced = totals.imbalance <= 100 * tolerance
     outcomes = {
         Status.CONVERGED: centred & balanced & (totals.infeasibility <= stop.infeasibility),
-        Status.DIVERGED: totals.lagrangian > stop.ceiling * (scaled.cost + totals.magnitude),
+        Status.DIVERGED: (run.steps >= 4)
+        & (totals.lagrangian > stop.ceiling * (scaled.cost + totals.magnitude)),
         Status.STALLED: (run.idle >= 8) | ~jnp.isfinite(totals.gap + totals.imbalance),
         Status.EXHAUSTED: run.steps >= stop.steps,
     }
@@ -104,13 +105,13 @@ def _status(scaled: Scaled, run: Run, stop: Stop) -> Int[Array, ""]:
     return status
 
 
-def _gains(before: Totals, after: Totals) -> Array:
-    smaller = (after.gap < 0.97 * before.gap) | (after.imbalance < 0.5 * before.imbalance)
-    rising = after.lagrangian - before.lagrangian > 0.03 * abs(before.lagrangian)
+def _gains(before: Totals, after: Totals, tolerance: Array) -> Array:
+    """Progress in a measure that is already far below its tolerance does not count."""
     return (
-        smaller
-        | rising
+        (after.gap < 0.97 * before.gap) & (after.gap > 1e-2 * tolerance)
+        | (after.imbalance < 0.5 * before.imbalance) & (before.imbalance > tolerance)
         | (after.infeasibility < 0.97 * before.infeasibility) & (after.infeasibility > 1e-10)
+        | (after.lagrangian - before.lagrangian > 0.03 * abs(before.lagrangian))
     )
 
 
@@ -124,6 +125,7 @@ def _advance(scaled: Scaled, run: Run, residual: Residual) -> Run:
     excess = jnp.maximum(run.totals.gap - goal, 0)
 
     def refine(_: int, last: tuple[Iterate, Array, Array]) -> tuple[Iterate, Array, Array]:
+
         step, approach, curvature = _direction(scaled, iterate, factor, residual, last[0], last[2])
         length = 1 / jnp.maximum(approach, 1)
         remaining = jnp.clip(1 - length + length**2 * curvature / (excess + 1e-300), 0, 1)

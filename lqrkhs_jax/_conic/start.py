@@ -100,14 +100,11 @@ def warm(scaled: Scaled, found: Survey, duals: tuple[Array, ...], level: Array) 
     A little of the cold start is mixed in, to leave room for rows that become active.
     """
     fresh, fresh_level = _cold_duals(scaled, found)
-    share = jnp.where(level > 0, loop.TUNE["mix"], 1)
+    usable = (level > 0) & (found.repair > 0)
+    share, level = jnp.where(usable, loop.TUNE["mix"], 1), jnp.where(usable, level, 0)
 
     def mixed(lanes: Lanes, old: Array, fresh: Array) -> Array:
-        dual = lanes.active[:, None] * jnp.where(level > 0, old, 0) + share * fresh
-        if lanes.penalty is None:
-            return dual
-        # Only scaling a row's duals together keeps them inside the cone, and under the penalty.
-        return dual * jnp.minimum(1, 0.3 * lanes.penalty / (dual.max(1) + 1e-300))[:, None]
+        return (1 - share) * lanes.active[:, None] * jnp.where(usable, old, 0) + share * fresh
 
     duals = tuple(map(mixed, scaled.lanes, duals, fresh))
     return _centred(scaled, found, duals, level + share * fresh_level)
@@ -128,9 +125,10 @@ def is_unique(scaled: Scaled, found: Survey, iterate: Iterate) -> Bool[Array, ""
 
 def _cold_duals(scaled: Scaled, found: Survey) -> tuple[tuple[Array, ...], Array]:
     rows = sum((lanes.active.sum() for lanes in scaled.lanes), jnp.zeros(()))
-    level = (
-        loop.TUNE["y0"] * (found.repair + loop.TUNE["j0"] * found.sizes.cost) / jnp.maximum(rows, 1)
-    )
+    # If no row is broken the answer is known, and only its multipliers remain to be settled.
+    needless = (found.repair == 0) & found.determined & (scaled.program.barrier is None)
+    level = found.repair + jnp.where(needless, 1e-10, loop.TUNE["j0"]) * found.sizes.cost
+    level = loop.TUNE["y0"] * level / jnp.maximum(rows, 1)
 
     def even(lanes: Lanes) -> Array:
         dual = lanes.active * level / (loop.TUNE["s0"] * lanes.size)

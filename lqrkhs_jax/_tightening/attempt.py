@@ -19,7 +19,7 @@ from .._conic.lanes import PerRow, unpack
 from .._conic.loop import TUNE, Run, Status
 from .._conic.newton import Scaled
 from .._conic.program import Iterate, Program, Rows
-from .._conic.scaling import Sizes, equality_size, scale
+from .._conic.scaling import Sizes, equality_size, row_size, scale
 from .._loops import on_cpu, select
 from .._mesh import Knots
 from .._model.standard import Model
@@ -28,6 +28,7 @@ from .assembly import assemble, barrier, event_cost, event_forces, knot_states
 from .base import Request
 from .inspection import Point, Report, RowReport, Slack, bulge_shape, inspect
 from .probes import probe
+from .rows import groups
 from .transcription import transcribe
 
 _MOST_PHASES = 5
@@ -131,21 +132,15 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
             _dips(*row) / tolerance
             for row in zip(program.rows, report.rows, sizes.rows, strict=True)
         ]
+        rows = zip(program.rows, last.margins, report.rows, dips, sizes.rows, strict=True)
+        margins = tuple(_raised(*row, first, tolerance) for row in rows)
+        # At the pause the margins are yet to be paid for.
+        priced = select(first, lowered(sizes, margins), total)
         verdict = _verdict(
-            model, scaled, run, report, duals, total, dips, event_cost(model, knots, x)
+            model, intervals, scaled, run, report, duals, priced, dips, event_cost(model, knots, x)
         )
         verdict = verdict._replace(
             unresolved=jnp.maximum(verdict.unresolved, 30.0 * misfits.hidden)
-        )
-        margins = tuple(
-            map(
-                lambda *row: _raised(*row, first, tolerance),
-                program.rows,
-                last.margins,
-                report.rows,
-                dips,
-                sizes.rows,
-            )
         )
 
         # A run that stalls close to its goal has still found a good answer.
@@ -226,11 +221,15 @@ def _leeway(rows: Rows, size: Array, pinned: Array, tolerance: float) -> PerRow:
 
 
 def _sizes(scaled: Scaled, run: Run, report: Report, first: Sizes) -> Sizes:
-    rows = tuple(
-        jnp.maximum(row.size.max(0), 1e-6 * size)
-        for row, size in zip(report.rows, first.rows, strict=True)
-    )
-    equalities = jnp.maximum(equality_size(scaled.program, run.iterate.w), 1e-6 * first.equalities)
+    def of(rows: Rows, report: RowReport, first: Array) -> Array:
+        # A row that rests on a limit of zero has no size of its own.
+        own = report.size.max(0)
+        rests = (own < 1e-4 * first) & (row_size(rows, 0.0) == 0)
+        return jnp.where(rests, 1e-3 * first, own)
+
+    rows = tuple(map(of, scaled.program.rows, report.rows, first.rows))
+    own = equality_size(scaled.program, run.iterate.w)
+    equalities = jnp.where(own < 1e-4 * first.equalities, 1e-2 * first.equalities, own)
     return Sizes(jnp.maximum(run.totals.magnitude, 1e-3 * first.cost), rows, equalities)
 
 
@@ -260,8 +259,17 @@ def _raised(
     return Margin(bulge, jnp.maximum(margin.flat, doubt))
 
 
+def _end_atoms(dual: PerRow) -> PerRow:
+    """The part of a row's mass that can only lie at the very ends of its interval."""
+    ends = dual[..., :3], dual[..., :-4:-1]
+    return sum(
+        jnp.maximum(y[..., 0] - 0.4 * y[..., 1] ** 2 / (y[..., 2] + 1e-300), 0) for y in ends
+    )
+
+
 def _verdict(
     model: Model,
+    intervals: flows.Intervals,
     scaled: Scaled,
     run: Run,
     report: Report,
@@ -272,13 +280,19 @@ def _verdict(
 ) -> Verdict:
     program, totals, gradient = scaled.program, run.totals, report.stationarity
     yardstick, zero = loop.yardstick(scaled, totals), jnp.zeros_like(report.cost)
-    looseness, waste, paid, worst = zero, zero, zero, zero
-    groups = zip(
-        program.rows, report.rows, duals, margins, dips, scaled.shortfalls(run.iterate), strict=True
-    )
-    for rows, row, dual, margin, dip, shortfall in groups:
+    looseness, waste, paid, worst, work = zero, zero, zero, zero, zero
+    per_group = program.rows, report.rows, duals, margins, dips, scaled.shortfalls(run.iterate)
+    for group, rows, row, dual, margin, dip, shortfall in zip(
+        groups(model), *per_group, strict=True
+    ):
+        # A slow state may well touch its limit just at a knot, and then nothing is lost.
+        on_state = group.per_row([jnp.array(not group.soft) for bound in group.bounds])
+        if (D := group.matrix("D", intervals.start)) is not None:
+            on_state &= jnp.all(D == 0, axis=-1)
+        exact = (on_state & (intervals.stiffness <= 1)[:, None])[:, None]
         mass = dual.sum(-1)
-        looseness += jnp.sum(mass * row.clearance, (1, 2))
+        work += jnp.sum(dual * rows.slack(run.iterate.w), (1, 2, 3))
+        looseness += jnp.sum((mass - exact * _end_atoms(dual)) * row.clearance, (1, 2))
         waste += jnp.sum(dual * jnp.maximum(margin, 0), (1, 2, 3))
         worst = jnp.maximum(worst, dip.max((1, 2)))
         if rows.penalty is not None and shortfall is not None:
@@ -289,6 +303,8 @@ def _verdict(
             paid += bill.sum((1, 2))
     # On a boundary arc the duals are not unique, and their gradient overstates what can be saved.
     errors = jnp.minimum(gradient.likely, looseness + gradient.last_mode + gradient.unopposed)
+    # An iterate that stopped early has a gap in each interval, which is no fault of the mesh.
+    errors = jnp.maximum(errors - 2 * jnp.clip(work + paid, 0, totals.gap), 0)
 
     size = report.state_size.max(0)
     allowed = 3 * model.tolerance * size + 1e-300
@@ -298,7 +314,7 @@ def _verdict(
     )
 
     # Any feasible cost c has 2 √c (√magnitude + √saving) ≥ the duals' work, by Cauchy and Schwarz.
-    work, typical = (
+    ray, typical = (
         totals.lagrangian - totals.cost - 2 * totals.magnitude,
         scaled.cost + totals.magnitude,
     )
@@ -306,10 +322,8 @@ def _verdict(
     def proves(work: Array, saving: Array) -> Array:
         return work > 2 * (jnp.sqrt(typical) + jnp.sqrt(saving.sum())) * jnp.sqrt(1e10 * typical)
 
-    impossible = proves(work, gradient.saving) | proves(
-        work - gradient.boxed.sum(), gradient.unboxed
-    )
-    impossible &= (1e4 * totals.imbalance <= work) & (unresolved.max() <= 1e2)
+    impossible = proves(ray, gradient.saving) | proves(ray - gradient.boxed.sum(), gradient.unboxed)
+    impossible &= (1e4 * totals.imbalance <= ray) & (unresolved.max() <= 1e2)
     return Verdict(
         report.cost.sum() + events + paid.sum(),
         yardstick,

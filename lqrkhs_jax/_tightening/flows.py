@@ -25,15 +25,16 @@ from .._mesh import Knots, resolution
 from .._model.signals import Signal
 from .._model.standard import Model, Plant
 from . import polynomials
-from .polynomials import GAUSS, MODES, NODES
+from .collocation import collocate
+from .polynomials import MODES, NODES
 
 SLOW = 3.0
 """The largest product of an interval's width and the plant's rate that needs no panels."""
 _ALL = slice(None)
 _TERMS = 20
-_LEVELS = 7
+_LEVELS = 9
 MOST_PANELS = 2 * _LEVELS
-_GROWTH = 3.0
+_GROWTH = 2.5
 
 
 class Intervals(NamedTuple):
@@ -258,19 +259,9 @@ def _vary_constants(intervals: Intervals, start: Array, forcing: Array) -> Array
 
 
 def _collocate(A: Signal, panel: Panel, start: Array, forcing: Array) -> Array:
-    (count, n, columns), integral = start.shape, polynomials.integration()[1:-1]
     width = (panel.intervals.width * (panel.high - panel.low))[:, None, None, None]
-    matrices = width * A(panel.times[:, 1:-1])
-    system = integral[:, None, :, None] * jnp.swapaxes(matrices, 1, 2)[:, None]
-    system = jnp.eye(GAUSS * n) - system.reshape(count, GAUSS * n, GAUSS * n)
-    known = start[:, None] + width * jnp.einsum("jk,iknc->ijnc", integral, forcing)
-    inner = jnp.linalg.solve(system, known.reshape(count, GAUSS * n, columns))
-    values = jnp.concatenate([start[:, None], inner.reshape(count, GAUSS, n, columns)], axis=1)
-    # The collocation polynomial has one degree fewer than the nodes allow, which fixes its end.
-    top = polynomials.to_chebyshev()[-1]
-    return jnp.concatenate(
-        [values, jnp.sum((-top[:-1] / top[-1])[:, None, None] * values, 1, keepdims=True)], axis=1
-    )
+    Z = width[:, 0] * A.value if A.is_constant else width * A(panel.times[:, 1:-1])
+    return collocate(Z, start, width * forcing)
 
 
 def _taylor_terms(matrix: Float[Array, "n n"]) -> Float[Array, "terms nodes n n"]:

@@ -190,7 +190,7 @@ def _row_report(
         stored(signs * (values - limits)),
         polynomials.bernstein(panel.s, COEFFICIENTS - 1),
     )
-    coefficients = signs * (known.values - known.limits)
+    coefficients = jnp.where(cover.active[..., None], signs * (known.values - known.limits), 0)
     # The slack minus its polynomial, then minus only what is above the floors, then itself.
     parts = jnp.stack([coefficients, coefficients - known.floors, 0 * coefficients])
     parts = stored(slack - einsum("pisrj,ijk->pisrk", stored(parts), basis))

@@ -55,11 +55,31 @@ def extension() -> np.ndarray:
     return legendre.legval(2 * _nodes() - 1, _from_gauss()).T
 
 
-@_table
-def integration() -> np.ndarray:
-    """From values at the Gauss nodes to the integral from 0 to each node."""
+def _integration() -> np.ndarray:
     table = legendre.legval(2 * _nodes() - 1, legendre.legint(_from_gauss(), lbnd=-1, scl=0.5)).T
     return table * (_nodes() > 0)[:, None]
+
+
+integration = _table(_integration)
+"""From values at the Gauss nodes to the integral from 0 to each node."""
+
+
+def _modes_at_nodes() -> np.ndarray:
+    return legendre.legvander(2 * _nodes() - 1, GAUSS - 1) * np.sqrt(2 * np.arange(GAUSS) + 1)
+
+
+@_table
+def integral_in_modes() -> np.ndarray:
+    """From a start and slopes at the Gauss nodes to the modes of the values at those nodes."""
+    values = np.hstack([np.ones((NODES, 1)), _integration()])
+    return np.linalg.solve(_modes_at_nodes()[1:-1], values[1:-1])
+
+
+@_table
+def from_modes() -> np.ndarray:
+    """From a start and those modes to all nodes. A mode that is zero inside fits the start."""
+    modes, is_end = _modes_at_nodes(), np.isin(np.arange(NODES), [0, NODES - 1])[:, None]
+    return np.hstack([is_end, modes - is_end * modes[0]])
 
 
 @_table

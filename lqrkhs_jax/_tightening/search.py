@@ -1,5 +1,6 @@
 """Finds a mesh on which `Cones` is feasible and accurate, or a proof that there is none."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -14,9 +15,12 @@ from .._loops import CHUNK, select
 from .._mesh import Knots
 from .._model.standard import Model
 from .._results import RESULTS, first_of
-from . import conflict, flows
+from . import conflict, flows, warm
 from .attempt import Attempt, attempt
 from .base import Outcome, Request
+from .polynomials import COEFFICIENTS
+from .rows import groups
+from .warm import State
 
 _SAFETY = 4
 """The error is an estimate, so it must be this many times smaller than `rtol`."""
@@ -29,6 +33,7 @@ class _Round(NamedTuple):
     relaxed: Bool[Array, ""]  # whether this round looks for a proof of infeasibility
     finer: Knots  # for the round after a relaxed one
     failures: Int[Array, ""]
+    warm_start: State | None
     outcome: Outcome
     done: Bool[Array, ""]
 
@@ -44,7 +49,9 @@ def search(model: Model, request: Request) -> Outcome:
         # Smoothing moves the optimum, which leaves no error in the cost to steer by.
         wanted = goal if request.smoothing is None else jnp.array(1e300)
         early = None if most is None else jnp.where(room, wanted, jnp.inf)
-        tried = attempt(model, request._replace(knots=knots), relaxed, early)
+        tried = attempt(
+            model, request._replace(knots=knots, warm_start=last.warm_start), relaxed, early
+        )
         verdict = tried.verdict
         error = (tried.gap + verdict.errors.sum()) / verdict.yardstick
         accurate = (most is None) | (error <= wanted) | (request.smoothing is not None)
@@ -84,13 +91,23 @@ def search(model: Model, request: Request) -> Outcome:
             | ~seek_proof & ~jnp.asarray(room)
         )
         following = jnp.where(seek_proof, knots, finer)
+        warm_start = last.warm_start
+        if warm_start is not None:
+            level = jnp.where(~relaxed & (tried.status == Status.CONVERGED), tried.state.level, 0)
+            warm_start = dataclasses.replace(tried.state, level=level)
+        failures = last.failures + broke_down
         return _Round(
-            last.index + 1, following, seek_proof, finer, last.failures + broke_down, outcome, done
+            last.index + 1, following, seek_proof, finer, failures, warm_start, outcome, done
         )
 
     zero, no = jnp.array(0), jnp.array(False)
     seed = Outcome(knots, None, RESULTS.invalid_input, zero, None, None, None)  # pyright: ignore[reportArgumentType]
-    first = _Round(zero, knots, no, knots, zero, seed, ~request.valid)
+    given = request.warm_start
+    shapes = [
+        (group.sides, sum(b.rows for b in group.bounds), COEFFICIENTS) for group in groups(model)
+    ]
+    start = None if given is None and most is None else warm.moved(given, knots, shapes)
+    first = _Round(zero, knots, no, knots, zero, start, seed, ~request.valid)
     # The loop's first state needs arrays shaped like a round's, so the round is traced just once.
     traced = jax.jit(lambda state: one_round(state), inline=True)
     shapes = traced.eval_shape(first).outcome
@@ -122,15 +139,15 @@ def _refined(model: Model, knots: Knots, tried: Attempt, goal: Array, most: Arra
     converged = tried.status == Status.CONVERGED
     # In units of the goal. The errors of a failed run show only where the trouble lies.
     errors = jnp.where(jnp.isfinite(verdict.errors), verdict.errors, 0)
+
     evenly = widths / widths.sum()
     shares = errors / (errors.sum() + 1e-300) + 1e-2 * evenly
     errors = jnp.where(converged, errors / (goal * verdict.yardstick) + 1e-9 * evenly, 100 * shares)
-    flaws = jnp.maximum(
-        verdict.unresolved,
-        jnp.where(converged & (tried.gap < goal * verdict.yardstick), verdict.dips, 0),
-    )
+    # Until the margins are in place, only a deep dip is a flaw.
+    allowed = jnp.where(tried.gap < goal * verdict.yardstick, 1, TUNE["layer"] / model.tolerance)
+    flaws = jnp.maximum(verdict.unresolved, jnp.where(converged, verdict.dips / allowed, 0))
     flaws = jnp.where(jnp.isnan(flaws), 2, flaws)
     errors += jnp.where(flaws > 1, 2 * jnp.minimum(flaws, 1e9) ** 0.3, 0)
     splittable: Float[Array, " intervals"] = widths > 64 * _mesh.resolution(model)
     limit = jnp.minimum(most, CHUNK * jnp.ceil(TUNE["growth"] * count / CHUNK))
-    return _mesh.refine(model, knots, errors * splittable + 1e-300, jnp.array(TUNE["aim"]), limit)
+    return _mesh.refine(model, knots, errors * splittable + 1e-300, TUNE["aim"], limit)

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._conic.lanes import PerRow
-from .._linalg import definite_inverse, einsum, matmul, matvec, stored, symmetric
+from .._linalg import einsum, inverse, matmul, matvec, stored, symmetric
 from .._model.standard import Model, signals_in
 from . import flows, polynomials
 from .flows import Intervals, Panel
@@ -35,10 +35,10 @@ def stationarity(
     duals: list[PerRow],
     pulls: Float[Array, "panels intervals nodes n"] | None,
 ) -> Float[Array, "intervals fields"]:
-    """`pulls` is Q (x − reference). Two gradients are carried back: the whole, and the rows' share."""
+    """`pulls` is Q (x − reference). It carries back both the gradient and the rows' share."""
     plant, width = model.plant, intervals.width
     R = symmetric(plant.R.value if plant.R.is_constant else plant.R(intervals.start + width / 2))
-    ease = definite_inverse(R)
+    ease = inverse(R)
     whole, of_rows = np.array([1.0, 0.0]), np.array([-1.0, 1.0])
 
     def visit(carry: tuple, panel: Panel, index: Array) -> tuple:
@@ -60,7 +60,7 @@ def stationarity(
         ceiling = _input_ceiling(model, panel)[:, 1:-1, :, None]
         limited = jnp.isfinite(ceiling)
         three = jnp.concatenate([gradient, jnp.where(limited, 0, gradient[..., :1])], axis=-1)
-        local = ease if plant.R.is_constant else definite_inverse(metric[:, 1:-1])
+        local = ease if plant.R.is_constant else inverse(metric[:, 1:-1])
         squares = jnp.sum(three * matmul(local, three) / panel.weights[:, 1:-1, None, None], (1, 2))
         boxed = jnp.sum(abs(gradient[..., :1]) * jnp.where(limited, ceiling, 0), (1, 2))
         amounts += einsum("ikj,ikmc->jimc", modes, gradient)

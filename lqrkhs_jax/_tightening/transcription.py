@@ -31,7 +31,7 @@ def has_layer(intervals: Intervals) -> Bool[Array, " intervals"]:
 
 
 class Coverage(NamedTuple):
-    """Where a group's rows apply. A limit that is infinite on a part of an interval is `fill` there."""
+    """Where a group's rows apply. `fill` replaces a limit on a part where it is infinite."""
 
     windows: Windows
     active: Bool[Array, "intervals sides rows"]

@@ -8,12 +8,15 @@ from .._conic import start
 from .._conic.lanes import PerRow, pack, unpack
 from .._conic.loop import Run
 from .._conic.newton import Scaled
-from .._conic.program import Iterate
+from .._conic.program import Iterate, Rows
 from .._mesh import Knots, count, search
 
 
 class State(eqx.Module):
-    """The duals at a well-centred iterate, with their times. A `level` of zero starts cold."""
+    """The duals at a well-centred iterate, with their times. A `level` of zero starts cold.
+
+    They are per unit of time, or shares of the penalty for soft rows.
+    """
 
     knots: Knots
     duals: tuple[PerRow, ...]
@@ -21,22 +24,37 @@ class State(eqx.Module):
 
 
 def remember(knots: Knots, scaled: Scaled, run: Run) -> State:
-    duals = tuple(map(unpack, run.iterate.duals, (rows.active for rows in scaled.program.rows)))
+    groups = zip(run.iterate.duals, scaled.program.rows, strict=True)
+    duals = tuple(unpack(dual, rows.active) / _unit(rows, knots) for dual, rows in groups)
     return State(knots, duals, run.totals.gap / scaled.order)
 
 
 def resume(state: State | None, knots: Knots, scaled: Scaled, found: start.Survey) -> Iterate:
-    """Each interval takes the duals of the old one that holds its middle, or else the nearest."""
     if state is None:
         return start.cold(scaled, found)
-    if [d.shape[1:] for d in state.duals] != [rows.limit.shape[1:] for rows in scaled.program.rows]:
+    groups = scaled.program.rows
+    state = moved(state, knots, [rows.limit.shape[1:] for rows in groups])
+    duals = tuple(
+        pack(dual * _unit(rows, knots)) for dual, rows in zip(state.duals, groups, strict=True)
+    )
+    usable = jnp.isfinite(state.level + sum(dual.sum() for dual in duals))
+    return start.warm(scaled, found, duals, jnp.where(usable, state.level, 0))
+
+
+def moved(state: State | None, knots: Knots, shapes: list[tuple[int, ...]]) -> State:
+    """Each interval takes the duals of the old one that holds its middle, or else the nearest."""
+    if state is None:
+        return State(knots, tuple(jnp.zeros((len(knots) - 1, *s)) for s in shapes), jnp.zeros(()))
+    if [dual.shape[1:] for dual in state.duals] != shapes:
         raise ValueError(
             "`warm_start` comes from a problem with other bounds or another tightening. Pass the "
             "`state` of a like solve, or `initial_state(problem, knots)`."
         )
-    widths = jnp.diff(knots)
-    source = jnp.clip(search(state.knots, knots[:-1] + widths / 2) - 1, 0, count(state.knots) - 1)
-    ratio = (widths / jnp.diff(state.knots)[source])[:, None, None, None]
-    duals = tuple(pack(ratio * dual[source]) for dual in state.duals)
-    usable = jnp.isfinite(state.level + sum(dual.sum() for dual in duals))
-    return start.warm(scaled, found, duals, jnp.where(usable, state.level, 0))
+    middles = knots[:-1] + jnp.diff(knots) / 2
+    source = jnp.clip(search(state.knots, middles) - 1, 0, count(state.knots) - 1)
+    return State(knots, tuple(dual[source] for dual in state.duals), state.level)
+
+
+def _unit(rows: Rows, knots: Knots) -> PerRow:
+    unit = jnp.diff(knots)[:, None] if rows.penalty is None else rows.penalty
+    return jnp.where(unit > 0, unit, 1)[:, None, :, None]

@@ -1,0 +1,89 @@
+"""Solves seeded random problems with default settings, and checks every answer.
+
+    python experiments/stress.py [--count 2000] [--first 0] [--families 0 1 ...]
+
+An answer is wrong if SciPy's replay breaks a promise, if a solve at a tighter `rtol` finds a
+trajectory that is cheaper by more than `rtol`, or if a feasible problem is called infeasible.
+"""
+
+import argparse
+import collections
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from random_problems import Drawn, Family, draw
+from replay import replay
+from tqdm import tqdm
+
+import lqrkhs_jax as lq
+
+# Each with its share of the problems.
+FAMILIES = {
+    Family(1, 1, 1): 0.10,
+    Family(2, 1, 2): 0.25,
+    Family(4, 2, 3): 0.25,
+    Family(3, 1, 2, varying=True): 0.20,
+    Family(8, 2, 3): 0.13,
+    Family(16, 3, 3): 0.05,
+    Family(30, 4, 3): 0.02,
+}
+RTOL = 1e-4
+# The promise is 1e-8. The rest is room for the replay's own error.
+VIOLATION, DEFECT, COST = 2e-8, 1e-7, 1e-6
+
+
+@jax.grad
+def gradient(problem):
+    sol = lq.solve(problem, throw=False)
+    return jnp.where(sol.cost < jnp.inf, sol.cost, 0) + sol.x(0.7 * problem.t1).sum()
+
+
+def judge(drawn: Drawn, differentiate: bool = False) -> tuple[str, str]:
+    """The verdict, which starts with "wrong" if a promise is broken, and details."""
+    problem = drawn.problem
+    sol = lq.solve(problem, throw=False)
+    if differentiate:
+        slopes = jax.tree.leaves(eqx.filter(gradient(problem), eqx.is_inexact_array))
+        if not all(np.isfinite(slope).all() for slope in slopes):
+            return "wrong gradient", ""
+    if sol.result == lq.RESULTS.infeasible:
+        return "wrong infeasible" if drawn.feasible else "proved infeasible", ""
+    if sol.result != lq.RESULTS.successful:
+        return "unsolved" if drawn.feasible else "unproved", sol.message[:40]
+    seen, finer = replay(problem, sol), lq.solve(problem, rtol=RTOL / 10, throw=False)
+    excess, misreported = seen.cost / finer.cost - 1, abs(sol.cost / seen.cost - 1)
+    kept = seen.violation <= VIOLATION and seen.defect <= DEFECT and misreported <= COST
+    details = f"{seen}, excess {excess:.1e}, misreported {misreported:.1e}"
+    return "solved" if drawn.feasible and kept and not excess > RTOL else "wrong success", details
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--count", type=int, default=2000)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--families", type=int, nargs="*", default=range(len(FAMILIES)))
+    options = parser.parse_args()
+    jax.config.update("jax_enable_x64", True)
+    totals = collections.Counter()
+    for family, share in (list(FAMILIES.items())[i] for i in options.families):
+        tally, seeds = (
+            collections.Counter(),
+            range(options.first, options.first + round(share * options.count)),
+        )
+        for seed in tqdm(seeds, disable=None, leave=False):
+            drawn = draw(family, seed)
+            verdict, details = judge(drawn, differentiate=True)
+            tally[verdict] += 1
+            if verdict not in ("solved", "proved infeasible"):
+                tqdm.write(f"  seed {seed} ({', '.join(drawn.labels)}): {verdict}. {details}")
+        print(family, dict(tally), flush=True)
+        totals += tally
+        jax.clear_caches()
+    print("In all:", dict(totals))
+    return any(verdict.startswith("wrong") for verdict in totals)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
