@@ -150,7 +150,9 @@ class Ball(AbstractAtKnots):
         result = outcome.result
         too_tight = (result == RESULTS.infeasible) | (result == RESULTS.successful) & ~safe
         too_tight |= (result == RESULTS.stalled) & ~safe
-        overflows = ~jnp.isfinite(squares.matrix.sum()) & jnp.isfinite(plain.stages.dynamics.sum())
+        # The kernel of an unstable plant may overflow although every stage is finite.
+        overflows = ~jnp.isfinite(squares.response.sum() + sum(eta.sum() for eta in etas))
+        overflows &= jnp.isfinite(plain.stages.dynamics.sum())
         result = first_of(
             (~request.valid, RESULTS.invalid_input),
             (evident.found, RESULTS.infeasible),

@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._conic import start
-from .._conic.program import Program
+from .._conic.program import Program, Unknowns
+from .._linalg import matvec
 from .._loops import select
 from .._mesh import Knots
 from .._model.signals import Signal, as_signal
@@ -88,10 +89,29 @@ class Pointwise(AbstractAtKnots):
         ray = rows.conflict_of_ray(model, plain.knots, duals, iterate.prices, sizes)
         gap = outcome.gap
         if model.bounds and request.most is not None:
-            # The error is of first order or better, so the last change is larger than what remains.
+            # The error is of first order or better, so the last change is larger than what remains,
+            # unless a state is fast enough to leave its limits between the knots of either mesh.
             change = abs(cost - previous) / jnp.maximum(abs(cost), 1e-2 * sizes.cost)
-            gap += jnp.where(jnp.isnan(previous), jnp.inf, change)
+            change = jnp.where(jnp.isnan(previous), jnp.inf, change)
+            gap += jnp.maximum(change, self._excess(model, plain.knots, iterate.w))
         return outcome._replace(gap=gap, conflict=select(evident.found, evident, ray))
+
+    def _excess(self, model: Model, knots: Knots, w: Unknowns) -> Float[Array, ""]:
+        """The worst relative violation of a hard row without D, midway between knots."""
+        t, worst = (knots[1:] + knots[:-1]) / 2, jnp.zeros(())
+        x = self.path(model, knots, w, t, control=False)
+        for bound in model.bounds:
+            if bound.C is None or bound.penalty is not None:
+                continue
+            inner = rows.within(model, bound, t)
+            values = matvec(bound.C(inner), x)
+            for sign, limit in rows.sides(bound).items():
+                held = rows.applies(model, bound, t)[:, None] & jnp.isfinite(limit(inner))
+                held &= True if bound.D is None else ~_is_averaged(model, bound, knots)
+                value, edge = jnp.where(held, values, 0), jnp.where(held, limit(inner), 0)
+                size = jnp.maximum(abs(value), abs(edge)).max(0) + 1e-300
+                worst = jnp.maximum(worst, jnp.max(sign * (value - edge) / size))
+        return worst
 
 
 def _may_average(bound: Limits) -> bool:
