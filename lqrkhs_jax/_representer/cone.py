@@ -74,4 +74,5 @@ def with_cone_start(found: Survey, squares: Squares, etas: tuple[Array, ...]) ->
     states = jnp.stack([jnp.full_like(spent, z), jnp.cumsum(spent) - spent], axis=1)
     w = jnp.concatenate([v, tau, x, states * (most < jnp.inf), memory], axis=1)
     sizes = found.sizes._replace(rows=(*found.sizes.rows, jnp.full((1, share.shape[1]), z)))
-    return found._replace(w=w, sizes=sizes)
+    # The margins may break a row that the survey found intact.
+    return found._replace(w=w, sizes=sizes, repair=found.repair + 1e-2 * sizes.cost)

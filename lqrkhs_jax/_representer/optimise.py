@@ -22,6 +22,7 @@ from .._tightening.base import Outcome, Request
 
 _PAUSE = 1e-3
 _PHASES = 3
+_RESTARTS = 6
 _LOOK = 20
 """Without rows, the steps between looks at whether the waypoints are coming nearer."""
 _MOST_GROWTH = 1e4
@@ -108,6 +109,13 @@ def optimise(
             impossible &= ~first & (run.steps > 1) & (totals.infeasibility > tolerance)
             done = converged | impossible | (run.steps >= left)
             done |= (status != Status.EXHAUSTED) & (last.number + 1 >= _PHASES)
+        if program.barrier is not None:
+            # Centring can jam a piece against its cone. A start from the same duals frees it.
+            jammed = (status == Status.STALLED) & (last.number + 1 < _RESTARTS)
+            level = totals.gap / scaled.order
+            here = found._replace(w=iterate.w, repair=found.repair + level)
+            fresh = start.warm(scaled, here, iterate.duals, level)
+            iterate, done = select(jammed, fresh, iterate), done & ~jammed
         state = select(first, warm.remember(knots, scaled, run), last.state)
         steps, impossible = last.steps + run.steps, impossible & ~converged
         return _Phase(
