@@ -34,14 +34,19 @@ def sample(field, times, shape):
     return values.reshape(*times.shape, *shape)
 
 
-def replay(problem: lq.Problem, sol: lq.Solution) -> Replay:
-    """Each interval starts from the returned state, so that unstable plants can be judged."""
+def replay(problem: lq.Problem, sol: lq.Solution, free: lq.Solution | None = None) -> Replay:
+    """Each interval starts from the returned state, so that unstable plants can be judged.
+
+    What rests at zero has no size of its own, and takes it from `free`, the solution without bounds.
+    """
     knots = np.unique(np.asarray(sol.knots, float))
     times = knots[:-1, None] + np.diff(knots)[:, None] * LOOK
     returned, u, at_knots = (
         np.asarray(y, float) for y in (sol.x(times), sol.u(times), sol.x(knots))
     )
     size = np.abs(returned).max((0, 1))
+    natural = None if free is None else (np.asarray(free.x(times)), np.asarray(free.u(times)))
+    size = size if natural is None else np.maximum(size, 1e-2 * np.abs(natural[0]).max((0, 1)))
     size = np.where(size > 0, size, size.max() or 1.0)
     x, cost = integrate(problem, sol, knots, at_knots[:-1], np.r_[size, abs(sol.cost) or 1.0])
     misses = [x[:, :-1] - returned, x[:, -1] - at_knots[1:]]
@@ -57,6 +62,8 @@ def replay(problem: lq.Problem, sol: lq.Solution) -> Replay:
             worst.append(np.abs(np.divide(*miss(item))).max())
         elif item.penalty is None:
             excess, scale = excesses(item, times, x[:, :-1], u)
+            if natural is not None:
+                scale = np.maximum(scale, 1e-3 * excesses(item, times, *natural)[1])
             worst.append((excess / scale).max())
         else:
             excess = np.maximum(excesses(item, times, x[:, :-1], u)[0], 0).sum(0)

@@ -52,7 +52,12 @@ def judge(drawn: Drawn, differentiate: bool = False) -> tuple[str, str]:
         return "wrong infeasible" if drawn.feasible else "proved infeasible", ""
     if sol.result != lq.RESULTS.successful:
         return "unsolved" if drawn.feasible else "unproved", sol.message[:40]
-    seen, finer = replay(problem, sol), lq.solve(problem, rtol=RTOL / 10, throw=False)
+    free = None
+    if "on a bound" in drawn.labels:
+        lifted = problem.constraints[0].lower - np.inf, problem.constraints[0].upper + np.inf
+        limits = lambda p: (p.constraints[0].lower, p.constraints[0].upper)  # noqa: E731
+        free = lq.solve(eqx.tree_at(limits, problem, lifted), throw=False)
+    seen, finer = replay(problem, sol, free), lq.solve(problem, rtol=RTOL / 10, throw=False)
     excess, misreported = seen.cost / finer.cost - 1, abs(sol.cost / seen.cost - 1)
     kept = seen.violation <= VIOLATION and seen.defect <= DEFECT and misreported <= COST
     details = f"{seen}, excess {excess:.1e}, misreported {misreported:.1e}"

@@ -26,9 +26,10 @@ from .._model.standard import Model
 from . import conflict, flows, warm
 from .assembly import assemble, barrier, event_cost, event_forces, knot_states
 from .base import Request
-from .inspection import Point, Report, RowReport, Slack, bulge_shape, inspect
+from .inspection import Report, RowReport, bulge_shape, inspect
 from .probes import probe
 from .rows import groups
+from .stationarity import Point, Slack
 from .transcription import transcribe
 
 _MOST_PHASES = 5
@@ -286,9 +287,7 @@ def _verdict(
         groups(model), *per_group, strict=True
     ):
         # A slow state may well touch its limit just at a knot, and then nothing is lost.
-        on_state = group.per_row([jnp.array(not group.soft) for bound in group.bounds])
-        if (D := group.matrix("D", intervals.start)) is not None:
-            on_state &= jnp.all(D == 0, axis=-1)
+        on_state = ~group.involves("D", flows.whole(intervals).times) & (not group.soft)
         exact = (on_state & (intervals.stiffness <= 1)[:, None])[:, None]
         mass = dual.sum(-1)
         work += jnp.sum(dual * rows.slack(run.iterate.w), (1, 2, 3))
@@ -302,7 +301,9 @@ def _verdict(
             waste += jnp.sum(abs(bill - full * row.violation) + mass * row.need, (1, 2))
             paid += bill.sum((1, 2))
     # On a boundary arc the duals are not unique, and their gradient overstates what can be saved.
-    errors = jnp.minimum(gradient.likely, looseness + gradient.last_mode + gradient.unopposed)
+    likely = gradient.saving + gradient.price
+    certain = jnp.maximum(jnp.sqrt(abs(likely)) - 3 * jnp.sqrt(gradient.doubtful), 0) ** 2
+    errors = jnp.clip(looseness + gradient.last_mode, certain, likely)
     # An iterate that stopped early has a gap in each interval, which is no fault of the mesh.
     errors = jnp.maximum(errors - 2 * jnp.clip(work + paid, 0, totals.gap), 0)
 
@@ -313,16 +314,13 @@ def _verdict(
         report.cost_error / (10 * model.tolerance * yardstick),
     )
 
+    # A tenth of the change allows for the quadrature of multipliers that have kinks.
+    change = gradient.replaced - gradient.price
+    lagrangian = totals.lagrangian + jnp.sum(change - 0.1 * abs(change))
+    saving, typical = gradient.saving.sum(), scaled.cost + totals.magnitude
     # Any feasible cost c has 2 √c (√magnitude + √saving) ≥ the duals' work, by Cauchy and Schwarz.
-    ray, typical = (
-        totals.lagrangian - totals.cost - 2 * totals.magnitude,
-        scaled.cost + totals.magnitude,
-    )
-
-    def proves(work: Array, saving: Array) -> Array:
-        return work > 2 * (jnp.sqrt(typical) + jnp.sqrt(saving.sum())) * jnp.sqrt(1e10 * typical)
-
-    impossible = proves(ray, gradient.saving) | proves(ray - gradient.boxed.sum(), gradient.unboxed)
+    ray = lagrangian - totals.cost - 2 * totals.magnitude
+    impossible = ray > 2 * (jnp.sqrt(typical) + jnp.sqrt(saving)) * jnp.sqrt(1e10 * typical)
     impossible &= (1e4 * totals.imbalance <= ray) & (unresolved.max() <= 1e2)
     return Verdict(
         report.cost.sum() + events + paid.sum(),
@@ -330,6 +328,6 @@ def _verdict(
         errors + waste,
         unresolved,
         worst,
-        totals.lagrangian - gradient.saving.sum() - totals.imbalance,
+        lagrangian - saving - totals.imbalance,
         impossible,
     )

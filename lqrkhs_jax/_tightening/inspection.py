@@ -17,25 +17,8 @@ from .flows import Intervals, Panel
 from .polynomials import COEFFICIENTS, NODES
 from .probes import Misfits
 from .rows import Group, groups
-from .stationarity import Stationarity, stationarity
+from .stationarity import Point, Slack, Stationarity, stationarity
 from .transcription import Coverage, coverage, has_layer
-
-
-class Slack(NamedTuple):
-    """A group's coefficients at an iterate. None of those of a slack is below its `floors`."""
-
-    values: PerRow
-    limits: PerRow
-    floors: PerRow
-    duals: PerRow
-
-
-class Point(NamedTuple):
-    """An iterate, interval by interval."""
-
-    w: Float[Array, "intervals width"]
-    costate: Float[Array, "intervals n"]  # just before the end
-    slacks: tuple[Slack, ...]
 
 
 class RowReport(NamedTuple):
@@ -124,10 +107,10 @@ def _inspect(
         None if plant.Q is None else jnp.zeros((flows.MOST_PANELS, count, NODES, plant.n)),
     )
     _, costs, states, rows, pulls = flows.fold(visit, init, intervals, with_stationarity)
-    duals = [slack.duals for slack in point.slacks]
+    covers = [cover for _, cover in covered]
     gradient = either(
         with_stationarity,
-        lambda: stationarity(model, intervals, relaxed, point.w, point.costate, duals, pulls),
+        lambda: stationarity(model, intervals, covers, relaxed, point, pulls),
         lambda: jnp.zeros((count, len(Stationarity._fields))),
     )
     return costs, states, rows, gradient

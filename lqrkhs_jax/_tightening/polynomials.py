@@ -83,6 +83,22 @@ def from_modes() -> np.ndarray:
 
 
 @_table
+def smoothing(count: int) -> np.ndarray:
+    """From masses at the nodes to masses at the Gauss nodes that have only their first modes."""
+    modes = _modes_at_nodes()[:, :count]
+    return legendre.leggauss(GAUSS)[1][:, None] / 2 * modes[1:-1] @ modes.T
+
+
+@_table
+def densities() -> np.ndarray:
+    """From a row's duals to a quadratic density in the Bernstein basis, if relaxed and if not."""
+    quadratics = np.stack(_bernstein(_nodes(), 2))
+    gram = quadratics[:, 1:-1] * legendre.leggauss(GAUSS)[1] / 2 @ quadratics[:, 1:-1].T
+    raised = _to_bernstein()[0] @ quadratics[:, _CONTACT_NODES].T
+    return np.stack([3 * np.eye(3).repeat(2, axis=0), raised @ np.linalg.inv(gram)])
+
+
+@_table
 def centred_powers(count: int) -> np.ndarray:
     """(s − ½)ʲ / j! at the nodes."""
     return np.stack([(_nodes() - 0.5) ** j / math.factorial(j) for j in range(count)])
@@ -96,7 +112,7 @@ def second_derivative() -> np.ndarray:
 
 def _contacts() -> np.ndarray:
     even = _nodes()[_CONTACT_NODES]
-    return np.stack([even, 0.06 + 0.94 * even])
+    return np.stack([even, 0.15 + 0.85 * even])
 
 
 contacts = _table(_contacts)

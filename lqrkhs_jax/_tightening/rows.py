@@ -55,6 +55,21 @@ class Group(NamedTuple):
         ]
         return jnp.concatenate(blocks, axis=-2)
 
+    def involves(
+        self, name: str, t: Float[Array, "intervals times"]
+    ) -> Bool[Array, "intervals rows"]:
+        """Whether each row of C or D is ever other than zero."""
+        shape, matrix = (len(t), sum(bound.rows for bound in self.bounds)), self.matrix(name, t)
+        if matrix is None:
+            return jnp.zeros(shape, bool)
+        return jnp.broadcast_to(jnp.any(matrix != 0, (1, 3) if matrix.ndim == 4 else 1), shape)
+
+    @property
+    def rows_with_input(self) -> slice:
+        """From the first bound that has a D to the last."""
+        has = np.concatenate([[bound.D is not None] * bound.rows for bound in self.bounds])
+        return slice(int(has.argmax()), len(has) - int(has[::-1].argmax()))
+
     def values(self, t: Array, x: Float[Array, "... n c"], u: Float[Array, "... m c"]) -> Array:
         """C x + D u."""
         pairs = (self.matrix("C", t), x), (self.matrix("D", t), u)

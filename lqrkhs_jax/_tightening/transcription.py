@@ -22,7 +22,7 @@ from .flows import Intervals, Panel
 from .polynomials import COEFFICIENTS, MODES, NODES
 from .rows import Group, Windows, groups
 
-_LAYERED = 30.0
+_LAYERED = 10.0
 
 
 def has_layer(intervals: Intervals) -> Bool[Array, " intervals"]:
@@ -165,7 +165,6 @@ def _averages(group: Group, panel: Panel, first: Array, last: Array) -> Array:
         return quadratic
     linear = 2 * weights * jnp.where(j < 3, 1 - s, s)
     with_atoms = jnp.where(j == 0, first, jnp.where(j == COEFFICIENTS - 1, last, linear))
-    smooth = has_layer(panel.intervals)[:, None]
-    if (D := group.matrix("D", panel.times)) is not None:
-        smooth |= jnp.any(D != 0, (*range(D.ndim - 2), -1))
+    on_input = group.involves("D", flows.whole(panel.intervals).times)
+    smooth = has_layer(panel.intervals)[:, None] | on_input
     return jnp.where(smooth[..., None, None], quadratic, with_atoms)
