@@ -30,7 +30,7 @@ def test_examples_run(page, tmp_path):
     script = tmp_path / "example.py"
     script.write_text("\n".join(BLOCK.findall(page.read_text("utf-8"))), "utf-8")
     environment = os.environ | {"MPLBACKEND": "Agg"}
-    subprocess.run([sys.executable, script], cwd=tmp_path, env=environment, check=True)
+    assert subprocess.call([sys.executable, script], cwd=tmp_path, env=environment) == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
@@ -38,3 +38,9 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_public_name_is_in_the_api_page():
+    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    names = re.findall(r" as (\w+)", (ROOT / "lqrkhs_jax" / "__init__.py").read_text("utf-8"))
+    assert [name for name in names if not re.search(rf"`{name}\b", page)] == []
