@@ -56,3 +56,24 @@ def cartpole_system(cart=1.0, bob=0.2, length=0.5):
         state_labels=["position", "angle", "speed", "angular speed"],
         input_labels=["force"],
     )
+
+
+def pendulum():
+    """From Aubin-Frankowski (arXiv 2011.02196). It swings through zero as fast as it can at t = 1.
+
+    The input is the rate of change of the torque. The best final speed is 2.985.
+    """
+    system = lq.System(
+        [[0, 1, 0], [-10, 0, 1], [0, 0, 0]],
+        [[0], [0], [1]],
+        R=0.01,
+        state_labels=["angle", "speed", "torque"],
+    )
+    constraints = [
+        lq.Bound([0, 1, 0], lower=-3),
+        lq.Bound([0, 0, 1], lower=-10, upper=10),
+        lq.Waypoint(1 / 3, 0.5, C=[1, 0, 0]),
+        lq.Waypoint(1.0, 0.0, C=[1, 0, 0]),
+    ]
+    costs = [lq.Loss(1.0, lambda x: -1e4 * x[1])]
+    return lq.Problem(system, x0=[0.5, 0, 0], constraints=constraints, costs=costs)

@@ -1,0 +1,102 @@
+"""Problems without bounds, against closed forms and SciPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.integrate import quad_vec
+from scipy.interpolate import make_smoothing_spline
+from scipy.linalg import expm
+from scipy.optimize import minimize
+
+import lqrkhs_jax as lq
+
+MASS, PUSH = np.eye(2, k=1), np.array([[0.0], [1.0]])
+TURN = np.array([[0.6, 0.8], [-0.8, 0.6]])
+
+
+def steer(A, B, x0, goal, t1=1.0):
+    waypoint = lq.Waypoint(t1, np.array(goal, float))
+    problem = lq.Problem(lq.System(A, B), t1=t1, x0=np.array(x0, float), constraints=[waypoint])
+    return lq.solve(problem, throw=False)
+
+
+def test_steering_follows_the_gramian():
+    A, x0, goal = np.array([[0.3, 1.0], [-5.0, -0.2]]), np.array([1.0, -2.0]), np.array([0.5, 1])
+    gramian = quad_vec(lambda s: expm(A * s) @ PUSH @ PUSH.T @ expm(A.T * s), 0, 2, epsrel=1e-12)[0]
+    miss = goal - expm(2 * A) @ x0
+    p = np.linalg.solve(gramian, miss)
+    solution, ts = steer(A, PUSH, x0, goal, 2.0), np.array([0.0, 0.37, 1.0, 2.0])
+    assert_allclose(solution.cost, p @ miss, rtol=1e-10)
+    assert_allclose(solution.u(ts), [PUSH.T @ expm(A.T * (2 - t)) @ p for t in ts], rtol=1e-9)
+    assert_allclose(solution.multipliers[0], -2 * p, rtol=1e-8)
+
+
+@pytest.mark.parametrize(
+    "A, x0, goal, t1, cost",
+    [
+        (MASS, [0, 0], [1, 0], 1e-4, 12e12),
+        (MASS, [1, 0], [1 + 2**-20, 0], 1.0, 12 * 2**-40),
+        (MASS + MASS.T, [1, 0], [0, 0], 100.0, 2.0),
+    ],
+    ids=["brief", "nearly free", "unstable"],
+)
+def test_steering_at_extreme_scales(A, x0, goal, t1, cost):
+    assert_allclose(steer(A, PUSH, x0, goal, t1).cost, cost, rtol=1e-7)
+
+
+@pytest.mark.parametrize("basis", [np.eye(2), TURN], ids=["aligned", "rotated"])
+def test_an_unreachable_state_is_infeasible(basis):
+    A, B = basis @ np.diag([-1.0, 0.5]) @ basis.T, basis @ PUSH
+    assert_allclose(steer(A, B, [0, 0], basis @ [0, 1]).cost, 1 / (np.e - 1), rtol=1e-9)
+    for goal in ([1, 0], [1e-6, 1]):
+        solution = steer(A, B, [0, 0], basis @ goal)
+        assert solution.result == lq.RESULTS.infeasible
+        assert "constraints[0] at t = 1" in solution.message
+
+
+def test_ridge_regression_with_a_free_start_is_the_smoothing_spline():
+    ts = np.linspace(0, 1, 300) ** 1.2
+    values = np.sin(6 * ts) + 0.1 * np.random.default_rng(0).normal(size=len(ts))
+    between = np.linspace(0, 1, 41)
+
+    @jax.jit
+    def fit(ridge, values):
+        def curve(ridge):
+            costs = [lq.Target(ts, values, 1.0, C=[1, 0])]
+            problem = lq.Problem(lq.System(MASS, PUSH, R=ridge), x0=None, costs=costs)
+            solution = lq.solve(problem, throw=False)
+            return solution.x(between)[:, 0], solution.result
+
+        return jax.jvp(curve, (ridge,), (1.0,), has_aux=True)
+
+    def spline(ridge):
+        return make_smoothing_spline(ts, values, lam=ridge)(between)
+
+    curve, slope, result = fit(0.01, values)
+    assert result == lq.RESULTS.successful
+    assert_allclose(curve, spline(0.01), atol=1e-7)
+    assert_allclose(slope, (spline(0.01001) - spline(0.00999)) / 2e-5, atol=1e-2)
+    # One observation leaves the slope of the line undetermined.
+    assert fit(0.01, np.where(np.arange(len(ts)) == 7, values, np.nan))[2] == lq.RESULTS.not_unique
+
+
+def test_losses_against_the_gram_matrix_of_brownian_motion():
+    ts = np.array([0.2, 0.5, 1.0])
+
+    def solve(bend):
+        costs = [
+            lq.Loss(ts[:2], lambda x, y: jnp.logaddexp(0, -y * x[0]), np.array([3.0, -2.0])),
+            lq.JointLoss(ts[::2], lambda xs: bend * (xs[1, 0] - xs[0, 0] - 1) ** 2 - 4 * xs[1, 0]),
+        ]
+        return lq.solve(lq.Problem(lq.System(0.0, 1.0), x0=0.0, costs=costs), throw=False)
+
+    def cost(x):
+        energy = x @ np.linalg.solve(np.minimum.outer(ts, ts), x)
+        return energy + np.logaddexp(0, [-3, 2] * x[:2]).sum() + (x[2] - x[0] - 1) ** 2 - 4 * x[2]
+
+    best, solution = minimize(cost, np.zeros(3), jac="3-point", tol=1e-10), solve(1.0)
+    assert_allclose(solution.cost, best.fun, rtol=1e-10)
+    assert_allclose(solution.x(ts)[:, 0], best.x, atol=1e-7)
+    assert solve(-0.1).result == lq.RESULTS.invalid_input
