@@ -1,12 +1,21 @@
 """The published cone program on a dense Gram matrix, in Clarabel: the reference for `Ball`.
 
-It shares no code with the library. The plant has constant matrices and no Q.
+It shares no code with the library, and needs constant matrices and no Q. Run on its own, this file
+times both on the problem of Bryson and Denham.
+
+    python experiments/dense_gram.py
 """
 
+import timeit
+
 import clarabel
+import jax
 import numpy as np
+from problems import bryson_denham
 from scipy import sparse
 from scipy.linalg import expm
+
+import lqrkhs_jax as lq
 
 
 class VanLoan:
@@ -45,8 +54,9 @@ def least_norm(gram, eta, ceilings, values):
 
     In the coordinates y, with ‖y‖ = ‖x‖, the functionals are the rows of a root of `gram`.
     """
-    spectrum, vectors = np.linalg.eigh(gram)
-    root, rows = vectors * np.sqrt(np.maximum(spectrum, 0)), len(ceilings)
+    # Clarabel is several times as fast with a triangular root as with a full one.
+    root = np.linalg.cholesky(gram + 1e-14 * gram.max() * np.eye(len(gram)))
+    rows = len(ceilings)
     size = root.shape[1]
     matrix = np.block(
         [
@@ -88,3 +98,22 @@ def steer_below(problem, centres, samples=3):
     F, G = (np.einsum("ti,tij->tj", outputs, block) for block in kernel.blocks(t))
     gram = np.where(t[:, None] <= t, G @ F.T, F @ G.T)
     return least_norm(gram, margins(kernel, c, centres, samples), ceilings, values)
+
+
+def main(count=800):
+    jax.config.update("jax_enable_x64", True)
+    problem, centres = bryson_denham(), np.linspace(0, 1, count)
+    runs = {
+        "Ball": (lambda: float(lq.solve(problem, knots=centres, tightening=lq.Ball()).cost), 100),
+        "dense": (lambda: steer_below(problem, centres), 4),
+    }
+    print(f"{f'{count} centres':<12}{'cost':>12}{'ms':>10}")
+    seconds = {}
+    for name, (run, repeat) in runs.items():
+        cost, seconds[name] = run(), min(timeit.repeat(run, number=1, repeat=repeat))
+        print(f"{name:<12}{cost:>12.7f}{1e3 * seconds[name]:>10.1f}")
+    print(f"Ball is {seconds['dense'] / seconds['Ball']:.0f} times as fast.")
+
+
+if __name__ == "__main__":
+    main()

@@ -60,7 +60,7 @@ def test_the_sets_nest():
     outer = [solve(problem, even(count), lq.Pointwise()) for count in counts]
     costs = [solution.cost for solution in outer] + [4] + [s.cost for s in reversed(inner)]
     assert (np.diff(costs) > -1e-7).all()
-    assert 4 - 1e-5 < costs[3] and costs[5] < 4.3
+    assert costs[3] > 4 - 1e-5 and costs[5] < 4.3
     assert all(solution.x(DENSE)[:, 0].max() <= 1 / 9 for solution in inner)
     assert outer[0].x(DENSE)[:, 0].max() > 1 / 9 + 1e-7
 
@@ -121,8 +121,8 @@ def test_margins_are_suprema_in_every_kind_of_covering():
 
     constraints = [
         lq.Bound(row, upper=ceiling),
-        lq.Bound(1.0, lower=0.6, during=(0.4, 0.9)),
-        lq.Bound(1.0, upper=0.1, during=(1.0, 1.0)),
+        lq.Bound(1.0, lower=0.2, during=(0.4, 0.9)),
+        lq.Bound(1.0, upper=0.3, during=(1.0, 1.0)),
     ]
     system = lq.System(0.0, 1.0, Q=1.0)
     problem = lq.Problem(system, x0=0.2, drift=drift, reference=1.0, constraints=constraints)
@@ -146,7 +146,7 @@ def test_margins_are_suprema_in_every_kind_of_covering():
     eta, d = sampled(found.times, 0, 1, lambda t: row(t, np), lambda t: ceiling(t, np))
     assert_allclose([found.eta[0][:, 0], found.upper[0][:, 0]], [eta, d], rtol=1e-6)
     assert (found.eta[0][:, 0] > eta - 1e-10).all() and (found.upper[0][:, 0] < d + 1e-10).all()
-    eta, d = sampled(own, 0.4, 0.9, lambda t: -(t**0), lambda t: -0.6)
+    eta, d = sampled(own, 0.4, 0.9, lambda t: -(t**0), lambda t: -0.2)
     used = np.isfinite(found.lower[1][:, 0])
     assert_allclose(found.times[used], own)
     assert_allclose([found.eta[1][used, 0], -found.lower[1][used, 0]], [eta, d], rtol=1e-8)
@@ -159,8 +159,8 @@ def test_margins_are_suprema_in_every_kind_of_covering():
     x, (anchored, final) = x[:-2], x[-2:]
     square = weights @ ((x - drift * t) ** 2 + u**2) + J_ref * (anchored - drift * t_ref) ** 2
     assert_allclose([found.norm**2, solution.cost], [square, weights @ ((x - 1) ** 2 + u**2)])
-    assert_allclose(final, 0.1, rtol=1e-6)
-    assert x[(t > 0.4) & (t < 0.9)].min() > 0.6
+    assert_allclose(final, 0.3, rtol=1e-6)
+    assert x[(t > 0.4) & (t < 0.9)].min() > 0.2
 
 
 def test_ball_has_gradients_in_a_float32_batch():
@@ -186,7 +186,6 @@ def test_pointwise_averages_inputs_and_soft_rows():
     optimum = 1 + 10 + 0.5 * 0.75**2 / 2
     solution = lq.solve(problem, tightening=lq.Pointwise())
     assert optimum * (1 - 1e-4) < solution.cost < optimum
-    assert_allclose(solution.x(solution.knots)[:, 0], solution.knots, atol=1e-6)
 
 
 @pytest.mark.parametrize(

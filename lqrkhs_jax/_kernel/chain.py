@@ -140,7 +140,7 @@ def with_marked(
         block = jnp.where((a >= b)[:, None, None], behind[a], ahead[a])
         return jnp.where((branch.owns[i] & branch.owns[j])[:, None, None], block, 0)
 
-    return _through_root(chain, i, j) + jax.vmap(on)(chain.branches).sum(0)
+    return sum(jax.vmap(on)(chain.branches), _through_root(chain, i, j))
 
 
 def gram(chain: Chain) -> Float[Array, "N N n n"]:

@@ -16,7 +16,7 @@ from .. import _mesh
 from .._kernel import chain as markov
 from .._kernel.flows import flows
 from .._kernel.hamiltonian import inside, sample
-from .._linalg import matmul, matvec
+from .._linalg import einsum, matmul, matvec, transpose
 from .._mesh import Knots
 from .._model.standard import Limits, Model, Plant
 from . import extrema, norm, rows, stages
@@ -137,30 +137,28 @@ def _tightened(
     covered = (widths > 0) & rows.applies(model, bound, middle)
     t = rows.within(model, bound, inside(t, t[0], t[-1], model.epsilon))
 
-    def largest(values: Float[Array, "nodes cells rows"]) -> Float[Array, "stages rows"]:
-        peaks = jnp.where(covered[:, None], extrema.supremum(values), -jnp.inf)
-        return _largest_by(owner, peaks, count)
-
-    C, own = sample(bound.C, t), rows.output(model, bound, knots)
-    variance = jnp.sum(matmul(own, samples.variance[samples.at_knots]) * own, axis=-1)
-    square = jnp.sum(matmul(C, samples.variance[nodes]) * C, axis=-1) + variance[owner]
-    square = largest(square - 2 * jnp.sum(matmul(C, covariance) * own[owner], axis=-1))
-    eta = norm.safe_sqrt(square)
-
+    C, own, sides = sample(bound.C, t), rows.output(model, bound, knots), rows.sides(bound)
+    spread = matmul(C, samples.variance[nodes]) - 2 * matmul(own[owner], transpose(covariance))
+    variance = einsum("kri,kri->kr", matmul(own, samples.variance[samples.at_knots]), own)
+    square = einsum("...ri,...ri->...r", spread, C) + variance[owner]
     # The limits are for x less its uncontrolled response, which is then added back at the centre.
     passing = matvec(C, samples.response[nodes])
     central = matvec(own, samples.response[samples.at_knots])
+
+    values = [square, *(sign * (passing - limit(t)) for sign, limit in sides.items())]
+    peaks = extrema.supremum(jnp.concatenate([jnp.swapaxes(v, 1, 2) for v in values], axis=1))
+    peaks = _largest_by(owner, jnp.where(covered, peaks, -jnp.inf).T, count)
+    square, *excesses = jnp.split(peaks, len(values), axis=1)
+
     point = rows.at_knots(model, bound, knots, model.plant.n)
     opens, closes = rows.window(model, bound)
+    instant = closes - opens <= _mesh.resolution(model)
     ceilings = {
-        sign: jnp.where(
-            closes - opens <= _mesh.resolution(model),
-            point.ceilings[sign],
-            sign * central - largest(sign * (passing - limit(t))),
-        )
-        for sign, limit in rows.sides(bound).items()
+        sign: jnp.where(instant, point.ceilings[sign], sign * central - excess)
+        for sign, excess in zip(sides, excesses, strict=True)
     }
-    return Tightened(point.matrix, eta, ceilings, jnp.zeros(count).at[owner].add(covered * widths))
+    lengths = jnp.zeros(count).at[owner].add(covered * widths)
+    return Tightened(point.matrix, norm.safe_sqrt(square), ceilings, lengths)
 
 
 def _largest_by(
