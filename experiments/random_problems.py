@@ -68,8 +68,10 @@ def draw(family: Family, seed: int) -> Drawn:
     kind = rng.choice(PLANTS)
     flaw = rng.choice(FLAWS[: 3 + (n > 1)]) if rng.random() < 0.2 else None
     A, B = plant(rng, "uncontrollable" if flaw == "runaway mode" else kind, n, m)
-    # Each state's equation speeds up and slows down, which keeps the plant of its kind.
+    # Each state's equation speeds up and slows down, which keeps the plant of its kind. Those of
+    # an unstable one keep in step, so that one gain steadies the witness.
     sway, frequency = varying * rng.uniform(-0.5, 0.5, (n, 1)), rng.uniform(2, 12)
+    sway = sway[[0] * n] if kind == "unstable" else sway
     at_rest = flaw is None and rng.random() < 0.1
     x0, drift = (not at_rest) * rng.normal(size=(2, n)) * [[1], [rng.random() < 0.5]]
     amplitude, beat, phase = (not at_rest) * rng.normal(size=m), rng.uniform(1, 9, m), rng.random(m)

@@ -43,8 +43,13 @@ def einsum(subscripts: str, a: ArrayLike, b: ArrayLike) -> Float[Array, "..."]:
 
 
 def stored(x: Float[Array, "..."]) -> Float[Array, "..."]:
-    """`x`, computed once. XLA repeats cheap arithmetic for every reader, but never a division."""
-    return x / lax.optimization_barrier(jnp.ones((), x.dtype))
+    """`x`, computed once. On a CPU, XLA would repeat cheap arithmetic for every reader."""
+    return _store.bind(jnp.asarray(x, float))
+
+
+def _divided_by_one(x: Array) -> Array:
+    """XLA repeats no division. The barrier hides this one until only LLVM is left to remove it."""
+    return lax.div(*lax.optimization_barrier((x, lax.full_like(x, 1))))
 
 
 def calls_library(a: Any, b: Any, axes: Axes) -> bool:
@@ -103,6 +108,12 @@ def _add_slices(
         rest = left.replace(k, ""), right.replace(k, ""), result
         for i in range(sizes[k]):
             slices = (lax.index_in_dim(x, i, axis, keepdims=False) for x, axis in operands)
+            # XLA would first copy an operand that is sliced more than 15 times in one expression.
+            total = (
+                stored(total)
+                if total is not None and i == _MOST_TERMS // 2 and sizes[k] > 15
+                else total
+            )
             total = _add_slices(total, next(slices), next(slices), rest, summed[1:], shape)
         return jnp.zeros(shape, a.dtype) if total is None else total
     if sizes[k] == 1:
@@ -136,6 +147,14 @@ def _batch(args: Any, batch_axes: Any, *, axes: Axes) -> tuple[Array, int]:
     )
     return _contract.bind(*args, axes=(left, right, new + axes[2])), 0
 
+
+_store = jex.Primitive("store")
+_store.def_impl(lambda x: x)
+_store.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_store, lambda _, x: [x])
+mlir.register_lowering(_store, mlir.lower_fun(_divided_by_one, False), platform="cpu")
+batching.defvectorized(_store)
+ad.deflinear2(_store, lambda cotangent, _: [_store.bind(cotangent)])
 
 _contract = jex.Primitive("contract")
 _contract.def_impl(_by_reduction)

@@ -5,7 +5,7 @@ times the arithmetic. One function cannot call a library, so runs end wherever t
 """
 
 import functools
-import itertools
+
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -20,18 +20,20 @@ from jaxtyping import Array
 from ._contraction import LARGEST_REDUCTION, calls_library
 
 _SIMPLE = """
-    abs add add_any and atan2 broadcast_in_dim bitcast_convert_type ceil clamp concatenate
-    convert_element_type copy cos div dynamic_slice dynamic_update_slice eq exp expm1 floor gather
-    ge gt integer_pow iota is_finite le le_to log log1p logistic lt lt_to max min mul ne neg not
-    optimization_barrier or pad pow reduce_precision rem reshape rev round rsqrt select_n
-    shift_right_arithmetic sign sin slice split sqrt square squeeze stack stop_gradient sub tanh
-    tile transpose unstack unvmap_any
+    abs add add_any and atan2 broadcast_in_dim bitcast_convert_type cbrt ceil clamp concatenate
+    convert_element_type copy cos div dynamic_slice dynamic_update_slice empty empty2 eq exp expm1
+    floor gather ge gt integer_pow iota is_finite le le_to log log1p logistic lt lt_to max min mul
+    ne neg not optimization_barrier or pad pow reduce_precision rem reshape rev round rsqrt
+    select_n shift_right_arithmetic sign sin slice split sqrt square squeeze stack stop_gradient
+    store sub tanh tile transpose unstack unvmap_any
 """
 _REDUCTIONS = "argmax argmin cumsum reduce_and reduce_max reduce_min reduce_or reduce_sum"
 _CALLS = """
     checkpoint closed_call cond custom_jvp_call custom_vmap_call jit remat2 scan while
 """
 _SHORTEST_RUN = 4
+_LONGEST_RUN = 2500
+"""LLVM takes more than linear time in the length of a function."""
 
 
 def evaluate(jaxpr: Any, constants: Sequence[Array], *args: Array) -> list[Array]:
@@ -40,7 +42,7 @@ def evaluate(jaxpr: Any, constants: Sequence[Array], *args: Array) -> list[Array
     last_use = {var: i for i, eqn in enumerate(jaxpr.eqns) for var in _variables(eqn.invars)}
     last_use |= dict.fromkeys(_variables(jaxpr.outvars), len(jaxpr.eqns))
     end = 0
-    for is_inline, group in itertools.groupby(jaxpr.eqns, _is_inline):
+    for is_inline, group in _runs(jaxpr.eqns):
         run = [eqn if is_inline else _fused_inside(eqn) for eqn in group]
         end += len(run)
         needed = _variables([var for eqn in run for var in eqn.invars])
@@ -61,6 +63,25 @@ def _variables(atoms: Sequence[Any]) -> list[Any]:
 
 def _is_call(eqn: Any) -> bool:
     return eqn.primitive.name in _names(_CALLS)
+
+
+def _runs(equations: Sequence[Any]) -> list[tuple[bool, list[Any]]]:
+    """Consecutive equations, and whether one function can hold them."""
+    runs, length = [], 0
+    for eqn in equations:
+        # A function would copy a whole buffer that it is handed, to update one slice of it.
+        size, updates = _size(eqn), eqn.primitive.name == "dynamic_update_slice"
+        is_inline = size <= _LONGEST_RUN and not updates and _is_inline(eqn)
+        if not runs or runs[-1][0] != is_inline or length + size > _LONGEST_RUN:
+            runs.append((is_inline, []))
+            length = 0
+        runs[-1][1].append(eqn)
+        length += size
+    return runs
+
+
+def _size(eqn: Any) -> int:
+    return 1 + sum(_size(e) for inner in jex.jaxprs_in_params(eqn.params) for e in inner.eqns)
 
 
 def _is_inline(eqn: Any) -> bool:

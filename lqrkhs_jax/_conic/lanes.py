@@ -48,8 +48,8 @@ class Lanes(eqx.Module):
 
     def force(self, dual: Coefficients) -> Float[Array, "stages width"]:
         """The transpose of `values`."""
-        net = self._by_row(jnp.subtract, dual)
-        return einsum("jrws,jrs->ws", self.matrix, net).T
+        by_row = einsum("jrws,jrs->rws", self.matrix, self._by_row(jnp.subtract, dual))
+        return einsum("rws,r->ws", by_row, jnp.ones(len(by_row))).T
 
     def hessian(self, stiffness: Float[Array, "k k lanes"]) -> Float[Array, "stages width width"]:
         """The matrix of w ↦ force(stiffness values(w))."""

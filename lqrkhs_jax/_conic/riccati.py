@@ -56,8 +56,8 @@ def factorise(program: Program, hessian: Float[Array, "stages width width"]) -> 
     if not any(program.free):
         return Factor(factors, None, jnp.ones(()))
     # What is left of a direction without curvature is rounding error, which must not be inverted.
-    terms = abs(jnp.diag(value)) + 0.1 * jnp.diag(hessian[0])[-n:]
-    block = (value + jnp.diag(1e-13 * terms)) * np.outer(program.free, program.free)
+    terms = ((abs(value) + 0.1 * hessian[0, -n:, -n:]) * np.eye(n)).sum(1)
+    block = (value + 1e-13 * terms * np.eye(n)) * np.outer(program.free, program.free)
     start = _eliminate_small(block, n)
     pivots = reciprocal(start.scale * terms)
     return Factor(factors, start, jnp.min(pivots, where=np.array(program.free), initial=1))

@@ -290,9 +290,12 @@ def _verdict(
         on_state = ~group.involves("D", flows.whole(intervals).times) & (not group.soft)
         exact = (on_state & (intervals.stiffness <= 1)[:, None])[:, None]
         mass = dual.sum(-1)
-        work += jnp.sum(dual * rows.slack(run.iterate.w), (1, 2, 3))
+        products = jnp.sum(dual * rows.slack(run.iterate.w), -1)
+        work += products.sum((1, 2))
         looseness += jnp.sum((mass - exact * _end_atoms(dual)) * row.clearance, (1, 2))
-        waste += jnp.sum(dual * jnp.maximum(margin, 0), (1, 2, 3))
+        # A margin holds the slack away from zero, and so may the cones, which are not exact.
+        unused = -mass * row.nearest - 2 * jnp.maximum(products, 0)
+        waste += jnp.maximum(jnp.sum(dual * jnp.maximum(margin, 0), -1), unused).sum((1, 2))
         worst = jnp.maximum(worst, dip.max((1, 2)))
         if rows.penalty is not None and shortfall is not None:
             price = rows.active * rows.penalty[:, None]

@@ -29,6 +29,7 @@ class RowReport(NamedTuple):
     doubt: PerRow  # how far the true slack may be from the polynomial through all nodes
     dip: PerRow  # how far the true slack may fall below zero
     further: PerRow  # the further bulge that would stop that
+    nearest: PerRow  # minus the least slack
     clearance: PerRow  # the mean of the slack's positive part
     violation: PerRow  # the mean of its negative part
 
@@ -78,6 +79,8 @@ def _inspect(
     covered = [(group, coverage(group, intervals)) for group in groups(model)]
     is_mean = np.isin(RowReport._fields, ["clearance", "violation"])[:, None, None]
 
+    unseen = np.where(np.isin(RowReport._fields, ["nearest"]), -np.inf, 0)[:, None, None]
+
     def visit(carry: tuple, panel: Panel, index: Array) -> tuple:
         start, costs, states, rows, pulls = carry
         x, u = flows.trajectory(plant, panel, start, point.w)
@@ -103,7 +106,10 @@ def _inspect(
         flows.first_states(plant, point.w),
         jnp.zeros((count, 2)),
         jnp.zeros((count, 2, plant.n)),
-        [jnp.zeros((count, len(is_mean), *cover.active.shape[1:])) for _, cover in covered],
+        [
+            jnp.broadcast_to(unseen, (count, len(unseen), *cover.active.shape[1:]))
+            for _, cover in covered
+        ],
         None if plant.Q is None else jnp.zeros((flows.MOST_PANELS, count, NODES, plant.n)),
     )
     _, costs, states, rows, pulls = flows.fold(visit, init, intervals, with_stationarity)
@@ -183,7 +189,8 @@ def _row_report(
     ratios = (-parts[0] - 1e-10 * size[..., None]) / jnp.maximum(shape, 1e-3)
     doubt = _tail("jk,isrk->jisr", slack) + 2 * misfit
     # A gap is safe if the bulge covers the remainder, or the slack is clearly positive itself.
-    dip = stored(jnp.maximum(doubt[..., None] - _floor(parts[1:]).max(0), 0))
+    floors = stored(_floor(parts[1:]))
+    dip = stored(jnp.maximum(doubt[..., None] - floors.max(0), 0))
     lift = jnp.maximum(jnp.maximum(shape[..., 1:], shape[..., :-1]), 1e-3)
     weights = panel.weights[:, None, None]
     report = RowReport(
@@ -192,6 +199,7 @@ def _row_report(
         doubt,
         dip.max(-1),
         (dip / lift).max(-1),
+        -floors[1].min(-1),
         *(jnp.sum(weights * jnp.maximum(sign * slack, 0), -1) for sign in (1, -1)),
     )
     return jnp.stack(report, axis=1)
