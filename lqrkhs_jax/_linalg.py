@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ._contraction import einsum, stored
+from ._loops import on_cpu
 
 SMALL = 8
 
@@ -48,7 +49,7 @@ def inverse(matrix: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
         rest = jnp.where(here, 0, matrix) - column[..., None] * row[..., None, :]
         return jnp.where(here[:, None], row[..., None, :], rest)
 
-    return lax.fori_loop(0, len(index), step, matrix) if len(index) > 1 else 1 / matrix
+    return lax.fori_loop(0, len(index), step, matrix, unroll=len(index) == 1 or not on_cpu())
 
 
 inverse.defjvps(lambda change, result, _: -matmul(result, matmul(change, result)))
@@ -74,7 +75,7 @@ def eliminate(matrix: Float[Array, "n n"], count: int) -> Float[Array, "n n"]:
         kept = jnp.where(below[:, None] & (index == j), 0, matrix)
         return kept - ratio[:, None] * stored(jnp.where(index == j, 1, row))
 
-    return lax.fori_loop(0, count, step, matrix, unroll=count <= 3)
+    return lax.fori_loop(0, count, step, matrix, unroll=count <= 3 or not on_cpu())
 
 
 def reciprocal(pivot: Float[Array, "..."]) -> Float[Array, "..."]:

@@ -125,7 +125,7 @@ def spread(model: Model, knots: Knots, total: ArrayLike) -> Knots:
 
 
 def refine(
-    model: Model, knots: Knots, errors: Float[Array, " intervals"], goal: Array, most: Array
+    model: Model, knots: Knots, errors: Float[Array, " intervals"], goal: float, most: Array
 ) -> Knots:
     """Splits intervals so that `errors` should add up to `goal`, but into at most `most`.
 

@@ -17,20 +17,9 @@ from .lanes import Lanes
 from .newton import Factor, Residual, Scaled, Totals
 from .program import Iterate, Unknowns
 
-TUNE = dict(
-    y0=10.0,
-    j0=1.0,
-    s0=1.0,
-    frac=0.99,
-    power=3,
-    pause=1e-3,
-    gap=1e-7,
-    mix=1e-2,
-    first=16,
-    growth=2.0,
-    aim=0.5,
-    layer=1e-3,
-)
+PAUSE = 1e-3
+"""The relative gap at which a trajectory has taken shape, and the iterate is still central."""
+_TO_BOUNDARY = 0.99
 
 
 class Status(IntEnum):
@@ -129,11 +118,11 @@ def _advance(scaled: Scaled, run: Run, residual: Residual) -> Run:
         step, approach, curvature = _direction(scaled, iterate, factor, residual, last[0], last[2])
         length = 1 / jnp.maximum(approach, 1)
         remaining = jnp.clip(1 - length + length**2 * curvature / (excess + 1e-300), 0, 1)
-        return step, approach, remaining ** TUNE["power"] * excess / scaled.order
+        return step, approach, remaining**3 * excess / scaled.order
 
     none = jax.tree.map(jnp.zeros_like, iterate), jnp.zeros(()), jnp.zeros(())
     step, stride, _ = lax.fori_loop(0, 2 if groups else 1, refine, none)
-    length = 1 / jnp.maximum(stride / TUNE["frac"], 1)
+    length = 1 / jnp.maximum(stride / _TO_BOUNDARY, 1)
     if scaled.program.losses:
         length, decrement = _damped(scaled, iterate.w, step.w, residual, length)
         decrement = jnp.sqrt(decrement / yardstick(scaled, run.totals))

@@ -17,7 +17,7 @@ from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from .._linalg import einsum, matvec, reciprocal, stored
-from .._loops import chunk_length, chunked, map_live, unchunked
+from .._loops import chunk_length, chunked, map_live, on_cpu, unchunked
 from . import riccati
 from .cones import Coefficients, Pieces, Stacked
 from .lanes import Lanes
@@ -188,7 +188,7 @@ def _banded_inverse(
 
     none = jnp.zeros_like(bands[:, 0])
     first = (none[0], none[0]), none[0], (none, none)
-    return lax.scan(row, first, (bands, np.eye(len(bands))))[1]
+    return lax.scan(row, first, (bands, np.eye(len(bands))), unroll=not on_cpu())[1]
 
 
 def solve(scaled: Scaled, factor: Factor, residual: Residual) -> Iterate:

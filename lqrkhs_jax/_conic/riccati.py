@@ -4,19 +4,24 @@ minimise    Σ ½ wᵀ hessian w + gradientᵀ w
 subject to  x[k] = dynamics[k − 1] w[k − 1] + defects[k].
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from .._linalg import einsum, eliminate, matmul, matvec, reciprocal, stored
-from .._loops import scan_live
+from .._kernel.triples import Triple, compose
+from .._linalg import einsum, eliminate, matmul, matvec, reciprocal, stored, transpose
+from .._loops import on_cpu, scan_live
 from .program import Program, Unknowns
 
 _ROUNDING = 1e-15
+_FEWEST_IN_PARALLEL = 24
 _LARGEST_BY_HAND = 60_000
 
 
@@ -52,7 +57,11 @@ def factorise(program: Program, hessian: Float[Array, "stages width width"]) -> 
         return result.value, result
 
     stages = program.dynamics, hessian
-    value, factors = scan_live(step, jnp.zeros((n, n)), stages, program.live, reverse=True)
+    if is_parallel(program):
+        factors = jax.vmap(step)(_values_ahead(program, hessian), stages)[1]
+        value = factors.value[0]
+    else:
+        value, factors = scan_live(step, jnp.zeros((n, n)), stages, program.live, reverse=True)
     if not any(program.free):
         return Factor(factors, None, jnp.ones(()))
     # What is left of a direction without curvature is rounding error, which must not be inverted.
@@ -67,7 +76,7 @@ def solve(
     program: Program, factor: Factor, gradient: Unknowns, defects: Float[Array, "stages n"]
 ) -> tuple[Unknowns, Float[Array, "stages n"]]:
     """The minimiser, and the multipliers of the dynamics."""
-    n, live = program.n, program.live
+    n = program.n
 
     def backward(slope: Array, inputs: tuple[Stage, Array, Array, Array]) -> tuple[Array, tuple]:
         stage, dynamics, gradient, defect = inputs
@@ -84,12 +93,57 @@ def solve(
 
     stages = factor.stages, program.dynamics
     inputs = *stages, gradient, defects
-    slope, swept = scan_live(backward, jnp.zeros(n), inputs, live, reverse=True)
+    if is_parallel(program):
+        feedback = _closed_loop(program, factor.stages)
+        back = functools.partial(_affine_scan, matrices=transpose(feedback), reverse=True)
+        forth = functools.partial(_affine_scan, matrices=feedback, reverse=False)
+    else:
+        back = functools.partial(scan_live, live=program.live, reverse=True)
+        forth = functools.partial(scan_live, live=program.live)
+    slope, swept = back(backward, jnp.zeros(n), inputs)
     first = jnp.zeros(n) if factor.start is None else -factor.start.invert(slope)
-    w, costate = scan_live(forward, first, (*stages, defects, swept), live)[1]
+    w, costate = forth(forward, first, (*stages, defects, swept))[1]
     return w, costate if factor.start is None else costate * ~np.outer(
         np.arange(len(w)) == 0, program.free
     )
+
+
+def is_parallel(program: Program) -> bool:
+    """A GPU waits for each step of a loop, so it sweeps in logarithmic depth instead."""
+    return not on_cpu() and program.shape[0] >= _FEWEST_IN_PARALLEL
+
+
+def _closed_loop(program: Program, stages: Stage) -> Float[Array, "stages n n"]:
+    n, dynamics = program.n, program.dynamics[..., :-1]
+    return dynamics[..., -n:] + matmul(dynamics[..., :-n], transpose(stages.basis[:, -n:]))
+
+
+def _values_ahead(program: Program, hessian: Array) -> Float[Array, "stages n n"]:
+    """The value after each stage. A stage alone is summed up by a triple, and those compose."""
+    count = program.shape[1] - program.n
+    alone = jax.vmap(lambda matrix: _eliminate(matrix, count))(hessian)
+    half = matmul(program.dynamics[..., :count], transpose(alone.basis[:, :count]))
+    spread = matmul(half * alone.scale[:, None], transpose(half))
+    triples = Triple(_closed_loop(program, alone), spread, alone.value)
+    values = lax.associative_scan(
+        lambda later, earlier: compose(earlier, later), triples, reverse=True
+    ).H
+    return jnp.pad(values[1:], ((0, 1), (0, 0), (0, 0)))
+
+
+def _affine_scan(
+    step: Callable[..., tuple], init: Array, xs: PyTree, *, matrices: Array, reverse: bool
+) -> tuple[Array, PyTree]:
+    """`lax.scan` of a `step` whose next carry is its matrix times the carry, plus a constant."""
+
+    def chain(first: tuple[Array, Array], then: tuple[Array, Array]) -> tuple[Array, Array]:
+        return matmul(then[0], first[0]), matvec(then[0], first[1]) + then[1]
+
+    offsets = jax.vmap(step, (None, 0))(jnp.zeros_like(init), xs)[0]
+    matrices, offsets = lax.associative_scan(chain, (matrices, offsets), reverse=reverse)
+    after = matvec(matrices, init) + offsets
+    before = jnp.concatenate([after[1:], init[None]] if reverse else [init[None], after[:-1]])
+    return after[0 if reverse else -1], jax.vmap(step)(before, xs)[1]
 
 
 def _eliminate(matrix: Float[Array, "width width"], count: int) -> Stage:

@@ -16,6 +16,8 @@ from .newton import Scaled
 from .program import Iterate, Program, Rows, Unknowns, augmented
 from .scaling import Sizes, ease, equality_reach, equality_size, row_size, scale, stiffened_hessian
 
+_FIRST_GAP = 10
+_COLD_SHARE = 1e-2
 _RUNAWAY = 1e3
 _MOST_ROUNDS = 40
 
@@ -101,7 +103,7 @@ def warm(scaled: Scaled, found: Survey, duals: tuple[Array, ...], level: Array) 
     """
     fresh, fresh_level = _cold_duals(scaled, found)
     usable = (level > 0) & (found.repair > 0)
-    share, level = jnp.where(usable, loop.TUNE["mix"], 1), jnp.where(usable, level, 0)
+    share, level = jnp.where(usable, _COLD_SHARE, 1), jnp.where(usable, level, 0)
 
     def mixed(lanes: Lanes, old: Array, fresh: Array) -> Array:
         return (1 - share) * lanes.active[:, None] * jnp.where(usable, old, 0) + share * fresh
@@ -127,11 +129,11 @@ def _cold_duals(scaled: Scaled, found: Survey) -> tuple[tuple[Array, ...], Array
     rows = sum((lanes.active.sum() for lanes in scaled.lanes), jnp.zeros(()))
     # If no row is broken the answer is known, and only its multipliers remain to be settled.
     needless = (found.repair == 0) & found.determined & (scaled.program.barrier is None)
-    level = found.repair + jnp.where(needless, 1e-10, loop.TUNE["j0"]) * found.sizes.cost
-    level = loop.TUNE["y0"] * level / jnp.maximum(rows, 1)
+    level = found.repair + jnp.where(needless, 1e-10, 1) * found.sizes.cost
+    level = _FIRST_GAP * level / jnp.maximum(rows, 1)
 
     def even(lanes: Lanes) -> Array:
-        dual = lanes.active * level / (loop.TUNE["s0"] * lanes.size)
+        dual = lanes.active * level / lanes.size
         dual = dual if lanes.penalty is None else jnp.minimum(dual, lanes.penalty / 2)
         return jnp.broadcast_to(dual[:, None], lanes.offset.shape)
 

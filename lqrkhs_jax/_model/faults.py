@@ -1,16 +1,17 @@
 """Checks on the values in a problem. They run inside compiled code, where values may be traced."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._linalg import is_definite
 from .signals import Samples, Signal
-from .standard import Model, signals_in
+from .standard import Convex, Model, signals_in
 
 NOT_FINITE = "has a NaN or an infinite value"
 _PROBES = 33
@@ -86,12 +87,31 @@ def checks(model: Model) -> dict[str, Array]:
         complaint = f"`{target.weight.name}` must be positive semidefinite."
         result[complaint] = is_semidefinite(target.weight.value, model)
 
+    for loss in model.losses:
+        result[f"`costs[{loss.index}].fn` must be convex."] = _is_convex_at_start(loss, model)
+
     slack = 8 * model.epsilon * jnp.maximum(abs(t0), abs(t1))
     events = [("constraints", pin) for pin in model.pins]
     for group, event in events + [("costs", cost) for cost in model.observations + model.losses]:
         complaint = f"The time of `{group}[{event.index}]` must lie in the horizon [t0, t1]."
         result[complaint] = (t0 - slack <= event.t) & (event.t <= t1 + slack)
     return result
+
+
+def _is_convex_at_start(loss: Convex, model: Model) -> Bool[Array, "..."]:
+    """A solver looks again where it ends, but can no longer say which loss is at fault."""
+    start = jnp.zeros(model.plant.n) if model.x0 is None else model.x0.value
+    x = jnp.tile(start, (jnp.size(loss.t), 1))
+
+    def at(fn: Callable[..., Array], x: Array, data: PyTree) -> Array:
+        curvature = jax.hessian(lambda x: fn(x, data))(x).reshape(x.size, x.size)
+        return is_semidefinite(curvature, model) | ~jnp.isfinite(fn(x, data) + curvature.sum())
+
+    return (
+        at(loss.fn, x, None)
+        if loss.joint
+        else jax.vmap(lambda *a: at(loss.fn, *a))(x, loss.stacked_data)
+    )
 
 
 def is_semidefinite(matrix: Float[Array, "... n n"], model: Model) -> Bool[Array, "..."]:

@@ -80,6 +80,11 @@ class Convex(eqx.Module):
     joint: bool = eqx.field(static=True)
     index: int = eqx.field(static=True)
 
+    @property
+    def stacked_data(self) -> PyTree:
+        """With a leading axis of times, even for one."""
+        return self.data if jnp.ndim(self.t) else jax.tree.map(lambda leaf: leaf[None], self.data)
+
 
 class Model(eqx.Module):
     """A `Problem`. `epsilon` is the rounding error of the caller's times."""

@@ -18,9 +18,10 @@ from .._model.faults import is_semidefinite
 from .._model.standard import Model
 from .._results import RESULTS, first_of
 from .._tightening import conflict, warm
+from .._tightening.assembly import is_convex
 from .._tightening.base import Outcome, Request
 
-_PAUSE = 1e-3
+
 _PHASES = 3
 _RESTARTS = 6
 _LOOK = 20
@@ -78,8 +79,8 @@ def optimise(
         pausing = first & has_rows
         left = jnp.where(doomed | ~finite | ~request.valid, 0, request.max_steps - last.steps)
         stop = loop.Stop(
-            gap=jnp.where(pausing, _PAUSE, goal),
-            infeasibility=jnp.where(pausing, _PAUSE, tolerance / (10 if has_rows else 1e3)),
+            gap=jnp.where(pausing, loop.PAUSE, goal),
+            infeasibility=jnp.where(pausing, loop.PAUSE, tolerance / (10 if has_rows else 1e3)),
             ceiling=1e7 if has_rows else jnp.inf,
             steps=left if has_rows else jnp.minimum(left, _LOOK),
         )
@@ -148,7 +149,7 @@ def optimise(
         (~jnp.asarray(request.valid), RESULTS.invalid_input),
         (jnp.asarray(doomed), RESULTS.infeasible),
         (~steady & _overflows(model, program, finite), RESULTS.mesh_too_coarse),
-        (~finite | ~_is_convex(model, program, last.iterate), RESULTS.invalid_input),
+        (~finite | ~is_convex(model, program, last.iterate.w), RESULTS.invalid_input),
         (last.impossible, RESULTS.infeasible),
         (converged & ~unique, RESULTS.not_unique),
         (converged, RESULTS.successful),
@@ -180,9 +181,3 @@ def _measured(program: Program, iterate: Iterate | None, cost: Array, first: Siz
 def _overflows(model: Model, program: Program, finite: Array) -> Bool[Array, ""]:
     """Tells growth from a function that gives NaN, which spoils an interval without any."""
     return finite | (abs(program.dynamics[:, : model.plant.n]) > 1e100).any()
-
-
-def _is_convex(model: Model, program: Program, iterate: Iterate) -> Bool[Array, ""]:
-    """Whether the losses are, where the method ended."""
-    curvatures = [jnp.nan_to_num(loss.curvatures(iterate.w)) for loss in program.losses]
-    return jnp.array([is_semidefinite(c, model).all() for c in curvatures], bool).all()

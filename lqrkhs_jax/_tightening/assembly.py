@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from .._conic.program import Points, Program, Rows, Smooth, Unknowns, augmented
 from .._linalg import einsum, matmul, matvec, transpose
 from .._loops import add_at
 from .._mesh import Knots, knot_at, resolution
+from .._model.faults import is_semidefinite
 from .._model.observations import weighted
 from .._model.standard import Convex, Model, Observations
 
@@ -107,10 +108,16 @@ def _events(model: Model) -> list[tuple[Array, Callable[[Array], Array]]]:
         return jnp.sum(error * matvec(weight, error))
 
     def of_loss(loss: Convex, x: Array) -> Array:
-        return loss.fn(x) if loss.joint else jax.vmap(loss.fn)(x, _data(loss)).sum()
+        return loss.fn(x) if loss.joint else jax.vmap(loss.fn)(x, loss.stacked_data).sum()
 
     kinds = (of_target, model.observations), (of_loss, model.losses)
     return [(jnp.ravel(e.t), functools.partial(fn, e)) for fn, items in kinds for e in items]
+
+
+def is_convex(model: Model, program: Program, w: Unknowns) -> Bool[Array, ""]:
+    """Whether the losses are, at `w`."""
+    curvatures = [jnp.nan_to_num(loss.curvatures(w)) for loss in program.losses]
+    return jnp.array([is_semidefinite(c, model).all() for c in curvatures], bool).all()
 
 
 def pin_prices(model: Model, prices: Float[Array, " equalities"]) -> list[Array]:
@@ -140,12 +147,8 @@ def _plus_constant(matrix: Float[Array, "... width+1"], constant: Float[Array, "
     return matrix + constant[..., None] * np.eye(matrix.shape[-1])[-1]
 
 
-def _data(loss: Convex) -> PyTree:
-    return loss.data if jnp.ndim(loss.t) else jax.tree.map(lambda leaf: leaf[None], loss.data)
-
-
 def _smooth(loss: Convex, points: Points) -> Smooth:
-    return Smooth(points, loss.fn, _data(loss))
+    return Smooth(points, loss.fn, loss.stacked_data)
 
 
 class _OfStack(eqx.Module):

@@ -16,7 +16,7 @@ from .. import _mesh
 from .._conic import loop, start
 from .._conic.implicit import Optimum
 from .._conic.lanes import PerRow, unpack
-from .._conic.loop import TUNE, Run, Status
+from .._conic.loop import PAUSE, Run, Status
 from .._conic.newton import Scaled
 from .._conic.program import Iterate, Program, Rows
 from .._conic.scaling import Sizes, equality_size, row_size, scale
@@ -24,7 +24,7 @@ from .._loops import on_cpu, select
 from .._mesh import Knots
 from .._model.standard import Model
 from . import conflict, flows, warm
-from .assembly import assemble, barrier, event_cost, event_forces, knot_states
+from .assembly import assemble, barrier, event_cost, event_forces, is_convex, knot_states
 from .base import Request
 from .inspection import Report, RowReport, bulge_shape, inspect
 from .probes import probe
@@ -33,6 +33,8 @@ from .stationarity import Point, Slack
 from .transcription import transcribe
 
 _MOST_PHASES = 5
+_NEGLIGIBLE = 0.2
+"""The share of the tolerance below which an error needs no margin."""
 
 
 class Margin(NamedTuple):
@@ -60,7 +62,7 @@ class Attempt(NamedTuple):
     gap: Float[Array, ""]  # of the interior-point method, in units of cost
     feasible: Bool[Array, ""]
     unique: Bool[Array, ""]
-    finite: Bool[Array, ""]  # whether the data are
+    valid: Bool[Array, ""]  # whether the data are finite, and the losses convex
     state: warm.State
     evident: conflict.Conflict
 
@@ -107,10 +109,10 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
     def phase(last: _Phase) -> _Phase:
         first, total = last.index == 0, lowered(last.sizes, last.margins)
         scaled = scale(program, last.sizes, total)
-        final_gap = jnp.minimum(TUNE["gap"], request.rtol / 100)
+        final_gap = jnp.minimum(1e-7, request.rtol / 100)
         stop = loop.Stop(
-            gap=jnp.where(relaxed, request.rtol / 10, jnp.where(first, TUNE["pause"], final_gap)),
-            infeasibility=jnp.where(relaxed, 1e-6, jnp.where(first, TUNE["pause"], tolerance / 10)),
+            gap=jnp.where(relaxed, request.rtol / 10, jnp.where(first, PAUSE, final_gap)),
+            infeasibility=jnp.where(relaxed, 1e-6, jnp.where(first, PAUSE, tolerance / 10)),
             ceiling=jnp.where(relaxed, 1e7, jnp.where(refinable, 1e2, 1e4)),
             steps=jnp.where(evident.found | ~finite, 0, request.max_steps - last.attempt.steps),
         )
@@ -119,10 +121,9 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
         x = knot_states(model, stages, iterate.w)
         later = jnp.pad(iterate.costate[1:, : model.plant.n], ((0, 1), (0, 0)))
         costate = later + event_forces(model, knots, x, iterate.prices)[1:]
-        errors = [run.totals.infeasibility * size[..., None] for size in last.sizes.rows]
         slacks = tuple(
-            Slack(rows.values(iterate.w), rows.limit, margin - error, dual)
-            for rows, margin, error, dual in zip(program.rows, total, errors, duals, strict=True)
+            _slack(*group, run, tolerance)
+            for group in zip(program.rows, total, last.sizes.rows, duals, strict=True)
         )
         point = Point(iterate.w, costate, slacks)
         judged = jnp.asarray(relaxed) | (request.most is not None)
@@ -165,7 +166,7 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
             gap,
             converged & safe & resolved & exact & ~first,
             start.is_unique(scaled, found, iterate),
-            finite,
+            finite & is_convex(model, program, iterate.w),
             select(first, warm.remember(knots, scaled, run), last.attempt.state),
             evident,
         )
@@ -201,6 +202,14 @@ def _blank(model: Model, program: Program, iterate: Iterate, sizes: Sizes, knots
         state,
         conflict.none(model),
     )
+
+
+def _slack(
+    rows: Rows, margin: PerRow, size: Array, duals: PerRow, run: Run, tolerance: float
+) -> Slack:
+    floors = margin - run.totals.infeasibility * size[..., None]
+    negligible = jnp.broadcast_to(_NEGLIGIBLE * tolerance * size, rows.active.shape)
+    return Slack(rows.values(run.iterate.w), rows.limit, floors, duals, negligible)
 
 
 def _pinned(program: Program) -> Bool[Array, " stages"]:
@@ -250,13 +259,13 @@ def _raised(
 ) -> Margin:
     if rows.penalty is not None:
         return margin
-    need = jnp.maximum(report.need - 0.1 * tolerance * size, 0)
+    need = report.need
     bulge = jnp.where(
         first,
         1.5 * need,
         jnp.maximum(margin.bulge + 1.5 * report.further * (dips > 0.5), 1.25 * need),
     )
-    doubt = 1.5 * jnp.maximum(report.doubt - 0.1 * tolerance * size, 0)
+    doubt = 1.5 * jnp.maximum(report.doubt - _NEGLIGIBLE * tolerance * size, 0)
     return Margin(bulge, jnp.maximum(margin.flat, doubt))
 
 

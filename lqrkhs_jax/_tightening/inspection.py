@@ -186,7 +186,7 @@ def _row_report(
     shape = einsum("ij,ijk->ik", bulge_shape(panel.intervals), basis)[:, None, None]
 
     past_layer = panel.s >= polynomials.contacts()[1, 0] * has_layer(panel.intervals)[:, None]
-    ratios = (-parts[0] - 1e-10 * size[..., None]) / jnp.maximum(shape, 1e-3)
+    ratios = (-parts[0] - known.negligible[..., None]) / jnp.maximum(shape, 1e-3)
     doubt = _tail("jk,isrk->jisr", slack) + 2 * misfit
     # A gap is safe if the bulge covers the remainder, or the slack is clearly positive itself.
     floors = stored(_floor(parts[1:]))

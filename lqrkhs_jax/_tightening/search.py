@@ -1,6 +1,7 @@
 """Finds a mesh on which `Cones` is feasible and accurate, or a proof that there is none."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .. import _mesh
 from .._conic.lanes import unpack
-from .._conic.loop import TUNE, Status
+from .._conic.loop import Status
 from .._loops import CHUNK, select
 from .._mesh import Knots
 from .._model.standard import Model
@@ -25,6 +26,8 @@ from .warm import State
 _SAFETY = 4
 """The error is an estimate, so it must be this many times smaller than `rtol`."""
 _MOST_ROUNDS = 40
+_FIRST = 16
+_DEEP_DIP = 1e-3
 
 
 class _Round(NamedTuple):
@@ -58,7 +61,7 @@ def search(model: Model, request: Request) -> Outcome:
         proved = tried.evident.found | relaxed & verdict.impossible
         result = first_of(
             (proved, RESULTS.infeasible),
-            (~tried.finite, RESULTS.invalid_input),
+            (~tried.valid, RESULTS.invalid_input),
             (relaxed, last.outcome.result),
             (tried.feasible & ~tried.unique, RESULTS.not_unique),
             (tried.feasible & accurate, RESULTS.successful),
@@ -78,12 +81,12 @@ def search(model: Model, request: Request) -> Outcome:
         broke_down = ~relaxed & (
             (tried.status == Status.DIVERGED) | (tried.status == Status.STALLED)
         )
-        settled = proved | ~tried.finite | tried.feasible & (accurate | ~tried.unique)
+        settled = proved | ~tried.valid | tried.feasible & (accurate | ~tried.unique)
         settled |= ~relaxed & (tried.status == Status.EXHAUSTED)
         seek_proof = broke_down & (~jnp.asarray(room) | (last.failures > 0))
         finer = knots
         if most is not None:
-            refined = lambda: _refined(model, knots, tried, wanted, most)  # noqa: E731
+            refined = functools.partial(_refined, model, knots, tried, wanted, most)
             finer = lax.cond(settled | relaxed, lambda: last.finer, refined)
         done = (
             settled
@@ -128,7 +131,7 @@ def _first_mesh(model: Model, skeleton: Knots, most: Array) -> Knots:
     horizon = model.t1 - model.t0
     speed = flows.rate(model.plant.A, model.t0 + horizon * jnp.linspace(0.01, 0.99, 16))
     needed = CHUNK * jnp.ceil(1.1 * speed * horizon / flows.SLOW / CHUNK)
-    count = jnp.where(needed <= most / 2, jnp.maximum(needed, TUNE["first"]), TUNE["first"])
+    count = jnp.where(needed <= most / 2, jnp.maximum(needed, _FIRST), _FIRST)
     return _mesh.spread(
         model, skeleton, jnp.minimum(jnp.maximum(count, _mesh.count(skeleton)), most)
     )
@@ -144,10 +147,10 @@ def _refined(model: Model, knots: Knots, tried: Attempt, goal: Array, most: Arra
     shares = errors / (errors.sum() + 1e-300) + 1e-2 * evenly
     errors = jnp.where(converged, errors / (goal * verdict.yardstick) + 1e-9 * evenly, 100 * shares)
     # Until the margins are in place, only a deep dip is a flaw.
-    allowed = jnp.where(tried.gap < goal * verdict.yardstick, 1, TUNE["layer"] / model.tolerance)
+    allowed = jnp.where(tried.gap < goal * verdict.yardstick, 1, _DEEP_DIP / model.tolerance)
     flaws = jnp.maximum(verdict.unresolved, jnp.where(converged, verdict.dips / allowed, 0))
     flaws = jnp.where(jnp.isnan(flaws), 2, flaws)
     errors += jnp.where(flaws > 1, 2 * jnp.minimum(flaws, 1e9) ** 0.3, 0)
     splittable: Float[Array, " intervals"] = widths > 64 * _mesh.resolution(model)
-    limit = jnp.minimum(most, CHUNK * jnp.ceil(TUNE["growth"] * count / CHUNK))
-    return _mesh.refine(model, knots, errors * splittable + 1e-300, TUNE["aim"], limit)
+    limit = jnp.minimum(most, CHUNK * jnp.ceil(2 * count / CHUNK))
+    return _mesh.refine(model, knots, errors * splittable + 1e-300, 0.5, limit)

@@ -41,6 +41,7 @@ class Slack(NamedTuple):
     limits: PerRow
     floors: PerRow
     duals: PerRow
+    negligible: PerRow  # an error that needs no margin
 
 
 class Point(NamedTuple):

@@ -1,0 +1,116 @@
+"""A slice of the stress run, and classic problems in the same shapes so that nothing recompiles."""
+
+import collections
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+import stress
+from random_problems import Family, draw
+from replay import replay
+
+import lqrkhs_jax as lq
+
+FAMILY = Family(2, 1, 2)
+INTEGRATOR = np.eye(2, k=1)
+
+
+def planar(A, x0, lower=(-np.inf,) * 3, upper=(np.inf,) * 3, t1=1.0, Q=0.0, pin=None, rows=None):
+    """The rows of the first bound are the input and the two states."""
+    C, value = pin or ([0.0, 0.0], 0.0)
+    constraints = [
+        lq.Bound(
+            np.eye(3, 2, -1) if rows is None else rows,
+            np.array(lower),
+            np.array(upper),
+            np.eye(3, 1),
+        ),
+        lq.Bound(np.zeros(2), upper=np.array(1.0), during=(0.0, t1)),
+        lq.Waypoint(t1, np.array(value), np.array(C)),
+    ]
+    system = lq.System(np.array(A), np.eye(2)[:, 1:], Q * np.eye(2), np.eye(1))
+    nothing = lq.Target(t1, np.zeros(2), np.zeros((2, 2)))
+    return lq.Problem(
+        system, 0.0, t1, np.array(x0), np.zeros(2), np.zeros(2), (), constraints, [nothing]
+    )
+
+
+def test_stress_slice():
+    verdicts = collections.Counter(stress.judge(draw(FAMILY, seed), True)[0] for seed in range(24))
+    assert set(verdicts) == {"solved", "proved infeasible"}
+
+
+def test_a_peak_between_knots():
+    problem = planar(2 * np.pi * np.array([[0, 1], [-1, 0]]), [0, 1], upper=[np.inf, 0.8, np.inf])
+    sol = lq.solve(problem)
+    assert sol.cost == pytest.approx(0.351795, rel=1e-4)
+    assert replay(problem, sol).violation <= 1e-8
+
+
+def test_an_uncontrollable_mode_that_breaks_its_bound():
+    problem = planar(np.diag([1.0, 0.0]), [1, 0], upper=[np.inf, 2, np.inf], Q=1.0)
+    with pytest.raises(lq.SolveError, match=r"conflict involves constraints\[0\]"):
+        lq.solve(problem)
+
+
+@pytest.mark.parametrize(("distance", "result"), [(1.075, "successful"), (1.085, "infeasible")])
+def test_either_side_of_the_reachable_set(distance, result):
+    # From rest, with |u| ≤ 6 and a speed up to 1.2, the farthest is 1.2 − 1.2² / 12 = 1.08.
+    problem = planar(
+        INTEGRATOR, [0, 0], [-6, -np.inf, -1.2], [6, np.inf, 1.2], pin=([1, 0], distance)
+    )
+    assert lq.solve(problem, throw=False).result == getattr(lq.RESULTS, result)
+
+
+def test_dependent_rows_change_nothing():
+    def cost(wall, copies):
+        rows = np.array([[0.0, 0.0], [1.0, 0.0], [2.0 * copies, 0.0]])
+        upper = [np.inf, wall, 2 * wall]
+        return lq.solve(planar(INTEGRATOR, [0, 1], upper=upper, pin=([1, 0], 0.0), rows=rows)).cost
+
+    assert cost(0.1, 1) == pytest.approx(cost(0.1, 0), rel=1e-4)
+
+
+def test_equal_limits_fix_the_input():
+    problem = planar(INTEGRATOR, [0, 1], [0.5, -np.inf, -np.inf], [0.5, np.inf, np.inf], Q=1.0)
+    np.testing.assert_allclose(lq.solve(problem).u(np.linspace(0, 1, 40)), 0.5, rtol=1e-8)
+
+
+def test_an_unstable_plant_over_a_long_horizon():
+    problem = planar([[0, 1], [4, 0]], [0.1, 0], [-9, -1, -9], [9, 1, 9], t1=20.0)
+    sol = lq.solve(problem)
+    # Holding the unstable mode z = 2 x₁ + x₂ costs 2 λ z², with λ = 2, less a vanishing relief.
+    assert sol.cost == pytest.approx(2 * 2 * 0.2**2, rel=1e-4)
+    assert replay(problem, sol).violation <= 1e-8
+
+
+@pytest.mark.parametrize("seed", [2, 5, 9])
+def test_gradient_in_every_number_matches_finite_differences(seed):
+    problem, rng = draw(FAMILY, seed).problem, np.random.default_rng(seed)
+    slopes, leaves = stress.gradient(problem), jax.tree.leaves(problem)
+    is_time = [np.ndim(x) == 0 and not isinstance(x, np.ndarray) for x in leaves]
+    # Times all stretch alike, so that those at the end of the horizon stay there.
+    steps = [
+        x * (1.0 if t else rng.normal(size=np.shape(x)))
+        for x, t in zip(leaves, is_time, strict=True)
+    ]
+    steps = jax.tree.unflatten(
+        jax.tree.structure(problem), [np.nan_to_num(s, posinf=0, neginf=0) for s in steps]
+    )
+    weights = lambda p: (p.system.Q, p.costs[0].weight)  # noqa: E731
+    steps = eqx.tree_at(weights, steps, weights(problem))
+
+    def objective(size):
+        moved = jax.tree.map(
+            lambda x, step: (
+                type(x)(x + size * step) if isinstance(x, float) else np.asarray(x + size * step)
+            ),
+            problem,
+            steps,
+        )
+        sol = lq.solve(moved, rtol=1e-8, throw=False, intervals=128)
+        return sol.cost + sol.x(0.7 * moved.t1).sum()
+
+    predicted = sum(map(np.vdot, jax.tree.leaves(slopes), jax.tree.leaves(steps)))
+    assert predicted == pytest.approx((objective(1e-4) - objective(-1e-4)) / 2e-4, rel=5e-3)
