@@ -5,7 +5,6 @@ times the arithmetic. One function cannot call a library, so runs end wherever t
 """
 
 import functools
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -1,6 +1,7 @@
 """x' = u with Q = R = 1 descends from x0 onto the floor x ≥ d. Its optimum has a closed form."""
 
 import jax.numpy as jnp
+import pytest
 
 import lqrkhs_jax as lq
 
@@ -19,3 +20,7 @@ def least_cost(d=0.5, x0=1.0, t1=2.0):
 
 def state(t, d=0.5, x0=1.0):
     return d * jnp.cosh(jnp.maximum(arrival(d, x0) - t, 0))
+
+
+def near(expected, **tolerances):
+    return pytest.approx(float(expected), **tolerances)

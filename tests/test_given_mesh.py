@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from descent import near
 from problems import bryson_denham
 from replay import replay
 from scipy.optimize import minimize_scalar
@@ -24,8 +25,8 @@ def touching(final_speed, wall=0.2):
     contact = 0.5
     for _ in range(12):
         contact -= imbalance(contact) / jax.grad(imbalance)(contact)
-    s = jnp.where(TIMES < contact, TIMES / contact, (1 - TIMES) / (1 - contact))
-    launch = jnp.where(TIMES < contact, contact, -final_speed * (1 - contact))
+    s = jnp.where(contact > TIMES, TIMES / contact, (1 - TIMES) / (1 - contact))
+    launch = jnp.where(contact > TIMES, contact, -final_speed * (1 - contact))
     return launch * s * (1 - s) ** 2 + wall * s**2 * (3 - 2 * s)
 
 
@@ -56,13 +57,13 @@ def solve_soft(problem, smoothing=1e-9, start=None):
 def test_a_soft_bound_lets_the_start_be_outside():
     # x = (penalty / 4) (arrival − t)², and the cost is (4 / 3) √penalty x0^(3/2).
     sol = solve_soft(soft())
-    assert sol.cost == pytest.approx(4 / 3 * np.sqrt(3), rel=1e-4)
-    assert replay(soft(), sol).cost == pytest.approx(sol.cost, rel=1e-4)
+    assert sol.cost == near(4 / 3 * np.sqrt(3), rel=1e-4)
+    assert replay(soft(), sol).cost == near(sol.cost, rel=1e-4)
 
 
 def test_a_convex_loss_beside_bounds():
     best = minimize_scalar(lambda end: (end + 1) ** 2 / 2 + 5 * np.exp(end))
-    assert solve_soft(soft(x0=-1.0, pull=5.0)).cost == pytest.approx(best.fun, rel=1e-7)
+    assert solve_soft(soft(x0=-1.0, pull=5.0)).cost == near(best.fun, rel=1e-7)
 
 
 def test_a_warm_start_saves_steps_and_changes_no_derivative():
@@ -74,4 +75,4 @@ def test_a_warm_start_saves_steps_and_changes_no_derivative():
     slopes = [jax.grad(cost)(1.01, start) for start in (None, before.state)]
     np.testing.assert_allclose(slopes, 2 * np.sqrt(3 * 1.01), rtol=1e-3)
     change = (cost(1.001, None, 0.05) - cost(0.999, None, 0.05)) / 2e-3
-    assert jax.grad(cost)(1.0, None, 0.05) == pytest.approx(change, rel=1e-3)
+    assert jax.grad(cost)(1.0, None, 0.05) == near(change, rel=1e-3)

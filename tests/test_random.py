@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 import stress
+from descent import near
 from random_problems import Family, draw
 from replay import replay
 
@@ -44,7 +45,7 @@ def test_stress_slice():
 def test_a_peak_between_knots():
     problem = planar(2 * np.pi * np.array([[0, 1], [-1, 0]]), [0, 1], upper=[np.inf, 0.8, np.inf])
     sol = lq.solve(problem)
-    assert sol.cost == pytest.approx(0.351795, rel=1e-4)
+    assert sol.cost == near(0.351795, rel=1e-4)
     assert replay(problem, sol).violation <= 1e-8
 
 
@@ -69,7 +70,7 @@ def test_dependent_rows_change_nothing():
         upper = [np.inf, wall, 2 * wall]
         return lq.solve(planar(INTEGRATOR, [0, 1], upper=upper, pin=([1, 0], 0.0), rows=rows)).cost
 
-    assert cost(0.1, 1) == pytest.approx(cost(0.1, 0), rel=1e-4)
+    assert cost(0.1, 1) == near(cost(0.1, 0), rel=1e-4)
 
 
 def test_equal_limits_fix_the_input():
@@ -81,7 +82,7 @@ def test_an_unstable_plant_over_a_long_horizon():
     problem = planar([[0, 1], [4, 0]], [0.1, 0], [-9, -1, -9], [9, 1, 9], t1=20.0)
     sol = lq.solve(problem)
     # Holding the unstable mode z = 2 x₁ + x₂ costs 2 λ z², with λ = 2, less a vanishing relief.
-    assert sol.cost == pytest.approx(2 * 2 * 0.2**2, rel=1e-4)
+    assert sol.cost == near(2 * 2 * 0.2**2, rel=1e-4)
     assert replay(problem, sol).violation <= 1e-8
 
 
@@ -113,4 +114,4 @@ def test_gradient_in_every_number_matches_finite_differences(seed):
         return sol.cost + sol.x(0.7 * moved.t1).sum()
 
     predicted = sum(map(np.vdot, jax.tree.leaves(slopes), jax.tree.leaves(steps)))
-    assert predicted == pytest.approx((objective(1e-4) - objective(-1e-4)) / 2e-4, rel=5e-3)
+    assert predicted == near((objective(1e-4) - objective(-1e-4)) / 2e-4, rel=5e-3)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from descent import near
 from replay import replay
 
 import lqrkhs_jax as lq
@@ -35,7 +36,7 @@ def test_varying_matrices_and_a_drift_that_jumps():
     sol = lq.solve(problem)
     seen = replay(problem, sol)
     assert seen.violation <= 2e-8 and seen.defect <= 1e-8
-    assert seen.cost == pytest.approx(sol.cost, rel=1e-8)
+    assert seen.cost == near(sol.cost, rel=1e-8)
     assert np.isclose(sol.knots, 1.6, rtol=1e-14).any()
 
 
@@ -61,4 +62,4 @@ def test_gradient_in_what_functions_close_over():
     change = (
         cost(numbers + 1e-3 * direction, 1e-7) - cost(numbers - 1e-3 * direction, 1e-7)
     ) / 2e-3
-    assert jax.grad(cost)(numbers) @ direction == pytest.approx(change, rel=1e-3)
+    assert jax.grad(cost)(numbers) @ direction == near(change, rel=1e-3)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from descent import descent, least_cost, state
+from descent import descent, least_cost, near, state
 from replay import replay
 
 import lqrkhs_jax as lq
@@ -19,7 +19,7 @@ def test_cost_is_within_rtol_and_the_floor_holds(d, rtol):
     seen = replay(descent(d), sol)
     assert -2e-8 <= sol.cost / least_cost(d) - 1 <= rtol
     assert seen.violation <= 1e-8 and seen.defect <= 1e-9
-    assert seen.cost == pytest.approx(sol.cost, rel=1e-9)
+    assert seen.cost == near(sol.cost, rel=1e-9)
     np.testing.assert_allclose(sol.x(TIMES)[:, 0], state(TIMES, d), atol=np.sqrt(rtol) / 10)
 
 
@@ -36,7 +36,7 @@ def test_cost_is_within_rtol_and_the_floor_holds(d, rtol):
     ],
 )
 def test_awkward_inputs(changes, cost):
-    assert lq.solve(descent(**changes)).cost == pytest.approx(cost, rel=1e-4, abs=1e-25)
+    assert lq.solve(descent(**changes)).cost == near(cost, rel=1e-4, abs=1e-25)
 
 
 @pytest.mark.parametrize("changes", [{"d": 1.5}, {"d": 1, "x0": 0.99}, {"d": np.inf}])
@@ -75,7 +75,7 @@ def test_new_numbers_compile_nothing(caplog):
 
 def test_multipliers_add_up_to_the_price_of_the_limit():
     mass = lq.solve(descent()).multipliers[0]
-    assert -mass.sum() == pytest.approx(jax.grad(least_cost)(0.5), rel=1e-3)
+    assert -mass.sum() == near(jax.grad(least_cost)(0.5), rel=1e-3)
 
 
 @pytest.mark.parametrize("d", [0.3, 0.5, 1.0, -1.0])
@@ -113,9 +113,9 @@ def test_first_derivatives_in_both_modes():
 def test_derivatives_at_a_zero_norm_and_an_infinite_limit(d, x0):
     slopes = jax.jacrev(outputs)(jnp.array([d, x0, 2.0]))
     assert np.isfinite(slopes).all()
-    assert slopes[2, 1] == pytest.approx(-np.tanh(2), rel=1e-3)
+    assert slopes[2, 1] == near(-np.tanh(2), rel=1e-3)
 
 
 def test_second_derivative():
     second = jax.hessian(lambda d: lq.solve(descent(d)).cost)(0.5)
-    assert second == pytest.approx(jax.hessian(least_cost)(0.5), rel=2e-2)
+    assert second == near(jax.hessian(least_cost)(0.5), rel=2e-2)

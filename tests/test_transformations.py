@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from descent import descent, least_cost, state
+from descent import descent, least_cost, near, state
 
 import lqrkhs_jax as lq
 from lqrkhs_jax._results import names_of
@@ -87,4 +87,4 @@ def test_gpu_program_has_no_host_callback(monkeypatch):
 def test_long_horizon_on_a_gpu():
     sol = lq.solve(descent(), knots=np.linspace(0, 1, 1001))
     assert {device.platform for device in sol.cost.devices()} == {"gpu"}
-    assert sol.cost == pytest.approx(least_cost(), rel=1e-6)
+    assert sol.cost == near(least_cost(), rel=1e-6)

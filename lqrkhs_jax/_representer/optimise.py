@@ -14,13 +14,11 @@ from .._conic.program import Iterate, Program
 from .._conic.scaling import Sizes, equality_reach, equality_size, row_size, scale
 from .._linalg import spectral_radius
 from .._loops import select
-from .._model.faults import is_semidefinite
 from .._model.standard import Model
 from .._results import RESULTS, first_of
 from .._tightening import conflict, warm
 from .._tightening.assembly import is_convex
 from .._tightening.base import Outcome, Request
-
 
 _PHASES = 3
 _RESTARTS = 6
