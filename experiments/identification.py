@@ -117,9 +117,10 @@ def fit(run, states, process_noise=True, most_steps=300):
         np.full(states, 0.3),
         np.full(p, -1.0),
     )
-    state, history = optimiser.init(free), []
+    # NumPy arrays have no weak types, whose change would compile the step a second time.
+    state, history = jax.device_get(optimiser.init(free)), []
     for _ in (bar := trange(most_steps, desc="Fitting")):
-        free, state, value = step(free, state)
+        free, state, value = jax.device_get(step(free, state))
         history.append(float(value))
         bar.set_postfix(misfit=history[-1], refresh=False)
         if len(history) > 3 and history[-4] - history[-1] < 1e-7:

@@ -67,6 +67,8 @@ def traces(
                 if limit is not None:
                     limits[side, within] = limit[within, row]
             mass = np.asarray(multipliers[bound.index])[:, row]
+            if opens == closes:  # its multiplier may be filed under either neighbouring interval
+                mass = np.full_like(mass, mass.sum())
             contacts = _contacts(value, limits, interval, mass, cost)
             fixed = weights[0] if (weights == weights[0]).all() else None
             label = label_of(model, fixed) or f"constraints[{bound.index}], row {row}"

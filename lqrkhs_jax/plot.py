@@ -1,5 +1,6 @@
 """Pictures of solutions, sweeps and kernels. Each function returns a matplotlib figure."""
 
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -128,7 +129,7 @@ def _panels(labels: list[str], extra: int = 0) -> tuple[Figure, list[Axes]]:
     for i, (panel, label) in enumerate(zip(axes, labels, strict=False)):
         lowest = i % rows == rows - 1 or i == len(labels) - 1
         panel.sharex(axes[0])
-        panel.set(ylabel=label, xlabel="t" if lowest else "")
+        panel.set(ylabel=textwrap.fill(label, 20), xlabel="t" if lowest else "")
         panel.tick_params(labelbottom=lowest)
     return figure, axes
 

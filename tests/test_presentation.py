@@ -13,6 +13,8 @@ import pytest
 from problems import bryson_denham
 
 import lqrkhs_jax as lq
+from lqrkhs_jax._model.standard import standardise
+from lqrkhs_jax._traces import describe, sample_times, traces
 
 
 @pytest.fixture(autouse=True)
@@ -117,3 +119,21 @@ def test_only_plot_needs_matplotlib():
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert run.stdout == "1\n"
     assert "`plot` extra" in run.stderr
+
+
+def test_rows_are_named_by_their_labels_and_instants_are_found():
+    """x = t and u = 1, with multipliers made up for three intervals."""
+    bounds = [
+        lq.Bound(C=-1, D=2, lower=1.0),
+        lq.Bound(C=1, upper=0.5, during=(0.5, 0.5)),
+        lq.Bound(lower=-3.0),
+    ]
+    system = lq.System(0, 1, state_labels=["level"], input_labels=["flow"])
+    knots = np.array([0, 0.5, 0.75, 1])
+    t, masses = sample_times(knots), np.array([[0, 0, -1], [1, 0, 0], [-1e-9] * 3])[..., None]
+    model = standardise(lq.Problem(system, constraints=bounds))
+    rows = traces(model, t, np.c_[t, np.ones_like(t)], knots, tuple(masses), cost=1.0)
+    assert [phrase for row in rows for phrase in describe(row, t)] == [
+        "lower limit on -level + 2 flow (constraints[0]), t = 1",
+        "upper limit on level (constraints[1]), t = 0.5",
+    ]

@@ -22,10 +22,10 @@ def linearise(
 ) -> tuple[System, Timed]:
     """The `System` and `drift` with A x + B u + drift ≈ f(t, x, u) near the given `x` and `u`.
 
-    Each of those is a vector, or a function of time such as a solution's `x`. The model is in the
-    plant's own coordinates, not in deviations. It is constant if they are and `f` ignores time.
-    Otherwise list their jumps and kinks in the problem's `breaks`. `Q`, `R` and the labels go to
-    `System`.
+    Each of those is a vector, or a cheap function of time, such as `Samples` of a solution. The
+    model is in the plant's own coordinates, not in deviations. It is constant if they are and `f`
+    ignores time. Otherwise list their jumps and kinks in the problem's `breaks`. `Q`, `R` and the
+    labels go to `System`.
     """
     state, control = _of_time("x", x), _of_time("u", u)
 
