@@ -18,7 +18,7 @@ import lqrkhs_jax as lq
 
 LIMIT = 1 / 9
 RUNS = {
-    "Ball": (lq.Ball(), (32, 128, 512, 2048)),
+    "Ball": (lq.Ball(), (64, 192, 512, 2048)),
     "Pointwise": (lq.Pointwise(), (8, 32, 128, 512)),
     "Cones": (lq.Cones(), (4, 8, 16, 32)),
 }
