@@ -184,8 +184,10 @@ def test_pointwise_averages_inputs_and_soft_rows():
     costs = [lq.Target(1.0, 2.0, 10.0)]
     problem = lq.Problem(lq.System(0.0, 1.0), x0=0.0, constraints=constraints, costs=costs)
     optimum = 1 + 10 + 0.5 * 0.75**2 / 2
-    solution = lq.solve(problem, tightening=lq.Pointwise())
-    assert optimum * (1 - 1e-4) < solution.cost < optimum
+    solution = lq.solve(problem, knots=np.linspace(0, 1, 8), tightening=lq.Pointwise())
+    # x = t. Only the interval that crosses 0.25 pays less on average than it does in truth.
+    assert_allclose(solution.cost, optimum - 0.5 * (2 / 7 - 0.25) ** 2 / 2, rtol=1e-5)
+    assert solution.cost < optimum
 
 
 @pytest.mark.parametrize(
