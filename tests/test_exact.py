@@ -99,4 +99,5 @@ def test_losses_against_the_gram_matrix_of_brownian_motion():
     best, solution = minimize(cost, np.zeros(3), jac="3-point", tol=1e-10), solve(1.0)
     assert_allclose(solution.cost, best.fun, rtol=1e-10)
     assert_allclose(solution.x(ts)[:, 0], best.x, atol=1e-7)
-    assert solve(-0.1).result == lq.RESULTS.invalid_input
+    with pytest.raises(ValueError, match="convex"):
+        solve(-0.1)
