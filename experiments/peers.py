@@ -301,10 +301,10 @@ def _bounds_at_node(case: Case, times: Array, k: int, n: int, m: int) -> Iterato
             rows = _rows(bound, after, m)
             free = rows.matrix[:, n:].any(axis=1) | (k > 0)  # x0 is given
             yield Rows(*(part[free] for part in rows))
-        if k > 0 and (not continues or times[k] in case.breaks):
-            if _applies(bound, before := _nudge(times[k], times[k - 1])):
-                rows = _rows(bound, before, m)
-                yield Rows(*(part[~rows.matrix[:, n:].any(axis=1)] for part in rows))
+        differs = k > 0 and (not continues or times[k] in case.breaks)
+        if differs and _applies(bound, before := _nudge(times[k], times[k - 1])):
+            rows = _rows(bound, before, m)
+            yield Rows(*(part[~rows.matrix[:, n:].any(axis=1)] for part in rows))
 
 
 def _merge(parts: list[Rows], width: int) -> Rows:

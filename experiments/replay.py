@@ -37,7 +37,7 @@ def sample(field, times, shape):
 def replay(problem: lq.Problem, sol: lq.Solution, free: lq.Solution | None = None) -> Replay:
     """Each interval starts from the returned state, so that unstable plants can be judged.
 
-    What rests at zero has no size of its own, and takes it from `free`, the solution without bounds.
+    What rests at zero has no size of its own, and takes it from the solution `free` of bounds.
     """
     knots = np.unique(np.asarray(sol.knots, float))
     times = knots[:-1, None] + np.diff(knots)[:, None] * LOOK
@@ -68,7 +68,9 @@ def replay(problem: lq.Problem, sol: lq.Solution, free: lq.Solution | None = Non
         else:
             excess = np.maximum(excesses(item, times, x[:, :-1], u)[0], 0).sum(0)
             cost += np.trapezoid((excess * np.asarray(item.penalty)).sum(-1), times).sum()
-    for target in problem.costs:
+    for loss in (item for item in problem.costs if isinstance(item, lq.Loss)):
+        cost += float(loss.fn(sol.x(loss.t)))
+    for target in (item for item in problem.costs if isinstance(item, lq.Target)):
         error = np.atleast_2d(miss(target)[0])
         weight = sample(target.weight, np.zeros(()), error.shape[-1:] * 2)
         cost += np.einsum("ti,ij,tj->", error, weight, error)

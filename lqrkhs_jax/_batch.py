@@ -104,7 +104,7 @@ def _split(
             "Build it with `jax.vmap`, or stack a list with `jax.tree.map`."
         )
     knots, state = options.get("knots"), options.get("warm_start")
-    own = {"knots": knots} if np.ndim(knots) == 2 else {}
+    own = {"knots": knots} if knots is not None and np.ndim(knots) == 2 else {}
     own |= {"warm_start": state} if np.ndim(getattr(state, "level", 0)) else {}
     leaves, structure = jax.tree.flatten(problems)
     axes = _axes(problems, in_axes)

@@ -86,7 +86,7 @@ def _size(eqn: Any) -> int:
 def _is_inline(eqn: Any) -> bool:
     name = eqn.primitive.name
     if name == "contract":
-        return not calls_library(*(var.aval for var in eqn.invars), eqn.params["axes"])
+        return not calls_library(eqn.invars[0].aval, eqn.invars[1].aval, eqn.params["axes"])
     if name in _names(_REDUCTIONS):
         return math.prod(eqn.invars[0].aval.shape) <= LARGEST_REDUCTION
     if _is_call(eqn):

@@ -118,10 +118,10 @@ def moving(model: Model, knots: Knots) -> Knots:
 
 
 def spread(model: Model, knots: Knots, total: ArrayLike) -> Knots:
-    """Splits the intervals into about `total` of even width, and no more unless it has more."""
+    """Splits the intervals into about `total` of like width, and no more unless it has more."""
     widths = jnp.diff(knots)
     densities = total / (knots[-1] - knots[0]) * np.geomspace(0.25, 1.5, 24)[:, None]
-    return subdivide(model, knots, _largest_within(_whole(densities * widths, widths), total))
+    return subdivide(model, knots, _largest_within(_whole(widths * densities, widths), total))
 
 
 def refine(
@@ -145,10 +145,13 @@ def refine(
 
 
 def subdivide(model: Model, knots: Knots, parts: Float[Array, " intervals"]) -> Knots:
-    """Cuts each interval into that many even `parts`, of which the padding must leave room."""
+    """Cuts each interval into that many `parts`, of which the padding must leave room."""
     ends, index = jnp.cumsum(parts), jnp.arange(len(knots))
     parent = jnp.minimum(search(ends, index, "right"), len(parts) - 1)
     share = 1 - (ends[parent] - index) / jnp.maximum(parts[parent], 1)
+    # Slightly uneven, lest a symmetric problem touch a bound right at a knot, where the contact
+    # could not slide and derivatives would suffer.
+    share -= 0.76 * share * (1 - share) / jnp.maximum(parts[parent], 4)
     inside = _representable(model, knots[parent] + share * jnp.diff(knots)[parent])
     return jnp.where(index < ends[-1], inside, knots[-1])
 

@@ -168,7 +168,7 @@ def _at(path: Path, t: Any, *, control: bool) -> Array:
 
 
 @functools.partial(precise, fuse=True)
-def _evaluate(path: Path, t: Float[Array, "..."], *, control: bool) -> Array:
+def _evaluate(path: Path, t: Any, *, control: bool) -> Array:
     def single(path: Path) -> Array:
         path, times = gated(path.exists, (path, jnp.ravel(t)))
         model = path.model

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from . import _mesh
 from ._conic.implicit import differentiable
@@ -40,9 +40,9 @@ _CONES = Cones()
 class _Options(NamedTuple):
     tightening: AbstractTightening
     knots: Float[Array, " knots"] | None
-    rtol: ArrayLike
-    smoothing: ArrayLike | None
-    max_steps: ArrayLike
+    rtol: Float[Array, ""]
+    smoothing: Float[Array, ""] | None
+    max_steps: Int[Array, ""]
     warm_start: State | None
 
 
@@ -142,7 +142,7 @@ def prepare(
             raise ValueError(f"`{name}` must be a single number.")
     sharp = not is_traced(smoothing) and smoothing == 0
     smoothing = None if sharp else as_numbers("smoothing", smoothing)
-    rtol, cap = as_numbers("rtol", rtol), intervals and int(intervals)
+    rtol, cap = as_numbers("rtol", rtol), None if intervals is None else int(intervals)
     tightening = tightening.checked(model)
     model = tightening.named(model) if isinstance(tightening, AbstractAtKnots) else model
     options = _Options(tightening, knots, rtol, smoothing, max_steps, warm_start)

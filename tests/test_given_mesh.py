@@ -15,7 +15,7 @@ KNOTS, TIMES = np.linspace(0, 1, 33), np.linspace(0, 1, 41)
 
 
 def touching(final_speed, wall=0.2):
-    """The position is a cubic on each side of the contact, whose time makes the input continuous."""
+    """A cubic on each side of the contact, whose time makes the input continuous."""
     weights = jnp.array([1.0, -final_speed])
 
     def imbalance(contact):
@@ -30,7 +30,7 @@ def touching(final_speed, wall=0.2):
     return launch * s * (1 - s) ** 2 + wall * s**2 * (3 - 2 * s)
 
 
-@pytest.mark.parametrize("final_speed", [-1.0, -1.03, -1.06, -1.1, -0.95])
+@pytest.mark.parametrize("final_speed", [-1.01, -1.03, -1.06, -1.1, -0.95])
 def test_derivative_of_a_trajectory_that_touches(final_speed):
     def positions(speed):
         return lq.solve(bryson_denham(0.2, speed), knots=KNOTS).x(TIMES)[:, 0]

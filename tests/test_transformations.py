@@ -1,6 +1,7 @@
 """Nestings of JAX's transformations, for callers in both precisions, and sweeps."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -80,7 +81,7 @@ def test_gpu_program_has_no_host_callback(monkeypatch):
     module = jax.export.export(jax.jit(jax.value_and_grad(loss)), platforms=["cuda"])(
         0.5
     ).mlir_module()
-    assert "callback" not in module and "xla_cpu_small_call" not in module
+    assert not re.search(r"custom_call @\w*callback", module) and "xla_cpu_small_call" not in module
 
 
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")

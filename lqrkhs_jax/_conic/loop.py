@@ -94,7 +94,7 @@ def _status(scaled: Scaled, run: Run, stop: Stop) -> Int[Array, ""]:
     return status
 
 
-def _gains(before: Totals, after: Totals, tolerance: Array) -> Array:
+def _gains(before: Totals, after: Totals, tolerance: ArrayLike) -> Array:
     """Progress in a measure that is already far below its tolerance does not count."""
     return (
         (after.gap < 0.97 * before.gap) & (after.gap > 1e-2 * tolerance)

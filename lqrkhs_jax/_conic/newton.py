@@ -188,7 +188,7 @@ def _banded_inverse(
 
     none = jnp.zeros_like(bands[:, 0])
     first = (none[0], none[0]), none[0], (none, none)
-    return lax.scan(row, first, (bands, np.eye(len(bands))), unroll=not on_cpu())[1]
+    return lax.scan(row, first, (bands, jnp.asarray(np.eye(len(bands)))), unroll=not on_cpu())[1]
 
 
 def solve(scaled: Scaled, factor: Factor, residual: Residual) -> Iterate:

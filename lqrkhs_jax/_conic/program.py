@@ -86,7 +86,7 @@ class Rows(eqx.Module):
         return matvec(self.matrix, augmented(w)[:, None])[:, None]
 
     def slack(self, w: Unknowns) -> Float[Array, "stages sides rows coefficients"]:
-        return self.signs * (self.values(w) - self.limit)
+        return (self.values(w) - self.limit) * self.signs
 
 
 class Program(eqx.Module):

@@ -161,6 +161,6 @@ def _eliminate(matrix: Float[Array, "width width"], count: int) -> Stage:
 def _eliminate_small(matrix: Float[Array, "width width"], count: int) -> Stage:
     matrix = eliminate(matrix, count)
     columns, value = matrix[:, :count], matrix[count:, count:]
-    basis = columns * np.tri(*columns.shape, k=-1) + np.eye(*columns.shape)
+    basis = columns * np.tri(len(matrix), count, -1) + np.eye(len(matrix), count)
     scale = reciprocal((columns[:count] * np.eye(count)).sum(0))
     return Stage(stored((value + value.T) / 2), basis, scale)

@@ -32,7 +32,7 @@ class Survey(NamedTuple):
 
 
 class _Round(NamedTuple):
-    count: Int[Array, ""]
+    number: Int[Array, ""]
     springs: tuple[Array, ...]  # the stiffness with which each coefficient is pulled to its limit
     survey: Survey
     again: Bool[Array, ""]
@@ -79,16 +79,16 @@ def survey(program: Program) -> Survey:
             w,
             Sizes(program.magnitude(w) + repair, sizes, equality_size(program, w)),
             repair,
-            jnp.where(last.count == 0, factor.weakest_start > 1e-11, last.survey.determined),
+            jnp.where(last.number == 0, factor.weakest_start > 1e-11, last.survey.determined),
         )
-        return _Round(last.count + 1, springs, found, runaway & (stiffness > 0))
+        return _Round(last.number + 1, springs, found, runaway & (stiffness > 0))
 
     slack = tuple(jnp.zeros_like(rows.limit) for rows in program.rows)
     ones = Sizes(jnp.ones(()), tuple(s[0, ..., 0] for s in slack), compliance)
     first = _Round(
         jnp.array(0), slack, Survey(zero, ones, ones.cost, jnp.array(True)), jnp.array(True)
     )
-    found = lax.while_loop(lambda r: r.again & (r.count < _MOST_ROUNDS), attempt, first).survey
+    found = lax.while_loop(lambda r: r.again & (r.number < _MOST_ROUNDS), attempt, first).survey
     return found._replace(sizes=_floored(program, found.sizes))
 
 

@@ -60,9 +60,10 @@ def capture(name: str, fn: Callable[..., Any], *examples: PyTree) -> Captured:
     numbers, variables = list(closed.consts), list(closed.jaxpr.constvars)
 
     def hoist(atom: Any) -> Any:
-        if not isinstance(atom, jex.Literal) or not jnp.issubdtype(atom.aval.dtype, jnp.floating):
+        dtype = atom.aval.dtype
+        if not isinstance(atom, jex.Literal) or not jnp.issubdtype(dtype, jnp.floating):
             return atom
-        numbers.append(np.asarray(atom.val, atom.aval.dtype))
+        numbers.append(np.asarray(atom.val, dtype))
         variables.append(jex.Var(atom.aval))
         return variables[-1]
 

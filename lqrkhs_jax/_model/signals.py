@@ -18,7 +18,7 @@ Timed: TypeAlias = Numbers | Callable[[Float[Array, ""]], Numbers] | diffrax.Abs
 """`Numbers`, a JAX function of time, `Samples` or a diffrax path."""
 
 
-def as_numbers(name: str, value: Timed) -> Timed:
+def as_numbers(name: str, value: Timed) -> Any:
     """Makes integers floats and lists arrays, without touching a device unless JAX is involved."""
     if value is None or callable(value) or isinstance(value, diffrax.AbstractPath):
         return value
@@ -42,8 +42,8 @@ class Samples(eqx.Module):
     Between samples it is `"linear"`, or it `"hold"`s the last one. Beyond them it is constant.
     """
 
-    ts: Float[Array, " samples"]
-    values: Float[Array, "samples ..."]
+    ts: Numbers
+    values: Numbers
     kind: str = eqx.field(static=True)
 
     def __init__(self, ts: Numbers, values: Numbers, kind: Literal["linear", "hold"] = "linear"):

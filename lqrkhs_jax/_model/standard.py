@@ -242,8 +242,10 @@ def _observations(index: int, target: Target, n: int) -> Observations:
 
 def _convex(index: int, loss: Loss | JointLoss, n: int) -> Convex:
     name, joint = f"costs[{index}]", isinstance(loss, JointLoss)
-    t = _time(f"{name}.ts", loss.ts, 1) if joint else _time(f"{name}.t", loss.t, 1)
-    data = None if joint else loss.data
+    if isinstance(loss, JointLoss):
+        t, data = _time(f"{name}.ts", loss.ts, 1), None
+    else:
+        t, data = _time(f"{name}.t", loss.t, 1), loss.data
     if not callable(loss.fn):
         raise TypeError(f"`{name}.fn` must be a function of the state.")
 

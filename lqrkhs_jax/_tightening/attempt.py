@@ -68,7 +68,7 @@ class Attempt(NamedTuple):
 
 
 class _Phase(NamedTuple):
-    index: Int[Array, ""]
+    number: Int[Array, ""]
     paused: Iterate
     sizes: Sizes
     margins: tuple[Margin, ...]
@@ -107,7 +107,7 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
         )
 
     def phase(last: _Phase) -> _Phase:
-        first, total = last.index == 0, lowered(last.sizes, last.margins)
+        first, total = last.number == 0, lowered(last.sizes, last.margins)
         scaled = scale(program, last.sizes, total)
         final_gap = jnp.minimum(1e-7, request.rtol / 100)
         stop = loop.Stop(
@@ -171,7 +171,7 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
             evident,
         )
         return _Phase(
-            last.index + 1, select(first, iterate, last.paused), sizes, margins, result, done
+            last.number + 1, select(first, iterate, last.paused), sizes, margins, result, done
         )
 
     margins = tuple(Margin(*[jnp.zeros(rows.active.shape)] * 2) for rows in program.rows)
@@ -179,7 +179,7 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
     iterate = warm.resume(request.warm_start, knots, cold, found)
     blank = _blank(model, program, iterate, found.sizes, knots)
     first = _Phase(jnp.array(0), iterate, found.sizes, margins, blank, jnp.array(False))
-    return lax.while_loop(lambda p: ~p.done & (p.index < _MOST_PHASES), phase, first).attempt
+    return lax.while_loop(lambda p: ~p.done & (p.number < _MOST_PHASES), phase, first).attempt
 
 
 def _blank(model: Model, program: Program, iterate: Iterate, sizes: Sizes, knots: Knots) -> Attempt:
@@ -271,10 +271,8 @@ def _raised(
 
 def _end_atoms(dual: PerRow) -> PerRow:
     """The part of a row's mass that can only lie at the very ends of its interval."""
-    ends = dual[..., :3], dual[..., :-4:-1]
-    return sum(
-        jnp.maximum(y[..., 0] - 0.4 * y[..., 1] ** 2 / (y[..., 2] + 1e-300), 0) for y in ends
-    )
+    y = jnp.stack([dual[..., :3], dual[..., :-4:-1]])
+    return jnp.maximum(y[..., 0] - 0.4 * y[..., 1] ** 2 / (y[..., 2] + 1e-300), 0).sum(0)
 
 
 def _verdict(

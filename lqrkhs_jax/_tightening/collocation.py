@@ -31,7 +31,7 @@ def collocate(
 def _tridiagonal(Z: Array, known: Array) -> Array:
     """Integration couples each Legendre mode to its neighbours alone."""
     order, identity = np.arange(GAUSS + 1), np.eye(Z.shape[-1])
-    links = (order > 0) / (2 * np.sqrt(abs(4 * order**2 - 1)))
+    links = jnp.asarray((order > 0) / (2 * np.sqrt(abs(4 * order**2 - 1))))
 
     def eliminate(last: tuple[Array, Array], row: tuple[Array, Array, Array]) -> tuple:
         link, own, known = row

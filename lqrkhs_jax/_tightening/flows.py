@@ -97,22 +97,18 @@ def between(model: Model, knots: Knots, live: Array | None) -> Intervals:
 
 def spanning(model: Model, start: Array, width: Array, live: Array | None = None) -> Intervals:
     A, inset = model.plant.A, lax.stop_gradient(jnp.minimum(2 * resolution(model), width / 2))
-    if A.is_constant:
-        radius = spectral_radius(A.value)
-        unit = lax.stop_gradient(jnp.maximum(radius, 1 / (model.t1 - model.t0)))
-        powers = _taylor_terms(A.value / unit)
+    exponentials = _exponentials(A.value, model.t1 - model.t0) if A.is_constant else None
+    radius = spectral_radius(A.value) if A.is_constant else None
 
     def chunk(start: Array, width: Array, inset: Array) -> Intervals:
         def times(s: Array) -> Array:
             return _times(start, width, inset, jnp.broadcast_to(s, (len(start), *s.shape)))
 
-        speed = radius if A.is_constant else rate(A, times(jnp.array([0.1, 0.9])))
+        speed = rate(A, times(jnp.array([0.1, 0.9]))) if radius is None else radius
         stiffness = lax.stop_gradient(speed * width)
         span = jnp.where(stiffness > SLOW, 0, width)
-        if A.is_constant:
-            return Intervals(
-                start, width, inset, stiffness, _exponentials(powers, unit * span), None, None
-            )
+        if exponentials is not None:
+            return Intervals(start, width, inset, stiffness, exponentials(span), None, None)
         return Intervals(start, width, inset, stiffness, *_transitions(A, times, span))
 
     return map_stages(chunk, live, start, width, inset)
@@ -264,19 +260,19 @@ def _collocate(A: Signal, panel: Panel, start: Array, forcing: Array) -> Array:
     return collocate(Z, start, width * forcing)
 
 
-def _taylor_terms(matrix: Float[Array, "n n"]) -> Float[Array, "terms nodes n n"]:
-    """Those of exp((s − ½) matrix)."""
-    powers = scan(lambda p, _: (matmul(p, matrix), p), jnp.eye(len(matrix)), np.zeros(_TERMS))[1]
-    return polynomials.centred_powers(_TERMS)[..., None, None] * powers[:, None]
+def _exponentials(A: Float[Array, "n n"], horizon: Array) -> Callable[[Array], Array]:
+    """From widths to exp((s − ½) width A) at the nodes. The Taylor terms are formed only once."""
+    unit = lax.stop_gradient(jnp.maximum(spectral_radius(A), 1 / horizon))
+    powers = scan(lambda p, _: (matmul(p, A / unit), p), jnp.eye(len(A)), np.zeros(_TERMS))[1]
+    terms = polynomials.centred_powers(_TERMS)[..., None, None] * powers[:, None]
 
+    def of(width: Float[Array, " intervals"]) -> Float[Array, "intervals nodes n n"]:
+        exponents, span = np.arange(_TERMS), unit * width[:, None]
+        digits = [jnp.where(exponents >> j & 1, span**2**j, 1) for j in range(5)]
+        flat = matmul(stored(functools.reduce(jnp.multiply, digits)), terms.reshape(_TERMS, -1))
+        return flat.reshape(len(width), *terms.shape[1:])
 
-def _exponentials(
-    terms: Float[Array, "terms nodes n n"], span: Float[Array, " intervals"]
-) -> Array:
-    exponents = np.arange(_TERMS)
-    digits = [jnp.where(exponents >> j & 1, span[:, None] ** 2**j, 1) for j in range(5)]
-    flat = matmul(stored(math.prod(digits)), terms.reshape(_TERMS, -1))
-    return flat.reshape(len(span), *terms.shape[1:])
+    return of
 
 
 def _transitions(

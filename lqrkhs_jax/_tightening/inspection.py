@@ -63,7 +63,7 @@ def inspect(
 def bulge_shape(intervals: Intervals) -> Float[Array, "intervals coefficients"]:
     """It vanishes wherever the polynomial meets the slack at a knot."""
     index = np.arange(COEFFICIENTS)
-    return 1.0 * (((index > 0) | has_layer(intervals)[:, None]) & (index < COEFFICIENTS - 1))
+    return 1.0 * ((has_layer(intervals)[:, None] | (index > 0)) & (index < COEFFICIENTS - 1))
 
 
 def _inspect(
@@ -176,7 +176,7 @@ def _row_report(
     )
     signs, size = group.signs[..., None], jnp.maximum(abs(values), abs(limits)).max(-1)
     slack, basis = (
-        stored(signs * (values - limits)),
+        stored((values - limits) * signs),
         polynomials.bernstein(panel.s, COEFFICIENTS - 1),
     )
     coefficients = jnp.where(cover.active[..., None], signs * (known.values - known.limits), 0)

@@ -59,7 +59,7 @@ def probe(model: Model, intervals: Intervals, live: Array | None) -> Misfits:
         passes = jnp.ceil(intervals.width.max() / (model.t1 - model.t0) * _PER_HORIZON / _PER_PASS)
 
         def one_pass(index: Array, worst: list[Array]) -> list[Array]:
-            s = (np.arange(_PER_PASS) + (index + 0.5) / passes) / _PER_PASS
+            s = ((index + 0.5) / passes + np.arange(_PER_PASS)) / _PER_PASS
             weights = polynomials.interpolation(s)
             groups = zip(owned, nodal, worst, strict=True)
             return [jnp.maximum(w, _distance(sample(f, s), weights, v)) for (f, _), v, w in groups]

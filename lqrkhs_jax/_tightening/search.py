@@ -31,7 +31,7 @@ _DEEP_DIP = 1e-3
 
 
 class _Round(NamedTuple):
-    index: Int[Array, ""]
+    number: Int[Array, ""]
     knots: Knots  # of this round
     relaxed: Bool[Array, ""]  # whether this round looks for a proof of infeasibility
     finer: Knots  # for the round after a relaxed one
@@ -48,7 +48,7 @@ def search(model: Model, request: Request) -> Outcome:
 
     def one_round(last: _Round) -> _Round:
         knots, relaxed = last.knots, last.relaxed
-        room = False if most is None else (_mesh.count(knots) < most) & (last.index < _MOST_ROUNDS)
+        room = False if most is None else (_mesh.count(knots) < most) & (last.number < _MOST_ROUNDS)
         # Smoothing moves the optimum, which leaves no error in the cost to steer by.
         wanted = goal if request.smoothing is None else jnp.array(1e300)
         early = None if most is None else jnp.where(room, wanted, jnp.inf)
@@ -78,29 +78,31 @@ def search(model: Model, request: Request) -> Outcome:
             knots, optimum, result, last.outcome.steps + tried.steps, error, tried.state, culprits
         )
 
-        broke_down = ~relaxed & (
-            (tried.status == Status.DIVERGED) | (tried.status == Status.STALLED)
+        # A warm start that fails says nothing about the mesh, which is then tried cold.
+        was_warm = last.warm_start is not None and last.warm_start.level > 0
+        retry = ~relaxed & ~proved & was_warm & (tried.status != Status.CONVERGED)
+        broke_down = (
+            ~relaxed
+            & ~retry
+            & ((tried.status == Status.DIVERGED) | (tried.status == Status.STALLED))
         )
         settled = proved | ~tried.valid | tried.feasible & (accurate | ~tried.unique)
-        settled |= ~relaxed & (tried.status == Status.EXHAUSTED)
+        settled |= ~relaxed & ~retry & (tried.status == Status.EXHAUSTED)
         seek_proof = broke_down & (~jnp.asarray(room) | (last.failures > 0))
         finer = knots
         if most is not None:
             refined = functools.partial(_refined, model, knots, tried, wanted, most)
             finer = lax.cond(settled | relaxed, lambda: last.finer, refined)
-        done = (
-            settled
-            | ~seek_proof & (_mesh.count(finer) <= _mesh.count(knots))
-            | ~seek_proof & ~jnp.asarray(room)
-        )
-        following = jnp.where(seek_proof, knots, finer)
+        again = seek_proof | retry
+        done = settled | ~again & ((_mesh.count(finer) <= _mesh.count(knots)) | ~jnp.asarray(room))
+        following = jnp.where(again, knots, finer)
         warm_start = last.warm_start
         if warm_start is not None:
             level = jnp.where(~relaxed & (tried.status == Status.CONVERGED), tried.state.level, 0)
             warm_start = dataclasses.replace(tried.state, level=level)
         failures = last.failures + broke_down
         return _Round(
-            last.index + 1, following, seek_proof, finer, failures, warm_start, outcome, done
+            last.number + 1, following, seek_proof, finer, failures, warm_start, outcome, done
         )
 
     zero, no = jnp.array(0), jnp.array(False)
