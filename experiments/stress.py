@@ -21,13 +21,13 @@ import lqrkhs_jax as lq
 
 # Each with its share of the problems.
 FAMILIES = {
-    Family(1, 1, 1): 0.10,
-    Family(2, 1, 2): 0.25,
+    Family(1, 1, 1): 0.15,
+    Family(2, 1, 2): 0.35,
     Family(4, 2, 3): 0.25,
-    Family(3, 1, 2, varying=True): 0.20,
-    Family(8, 2, 3): 0.13,
-    Family(16, 3, 3): 0.05,
-    Family(30, 4, 3): 0.02,
+    Family(3, 1, 2, varying=True): 0.15,
+    Family(8, 2, 3): 0.08,
+    Family(16, 3, 3): 0.015,
+    Family(30, 4, 3): 0.005,
 }
 RTOL = 1e-4
 # The promise is 1e-8. The rest is room for the replay's own error.

@@ -112,17 +112,20 @@ def _advance(scaled: Scaled, run: Run, residual: Residual) -> Run:
         count * lanes.barrier.sum() for lanes, count in groups if lanes.barrier is not None
     )
     excess = jnp.maximum(run.totals.gap - goal, 0)
+    # Close to a barrier's goal only centring is left, which long or corrected steps would jam.
+    centring = False if scaled.program.barrier is None else excess < goal
 
     def refine(_: int, last: tuple[Iterate, Array, Array]) -> tuple[Iterate, Array, Array]:
 
-        step, approach, curvature = _direction(scaled, iterate, factor, residual, last[0], last[2])
+        bend = last[0] if centring is False else select(centring, none[0], last[0])
+        step, approach, curvature = _direction(scaled, iterate, factor, residual, bend, last[2])
         length = 1 / jnp.maximum(approach, 1)
         remaining = jnp.clip(1 - length + length**2 * curvature / (excess + 1e-300), 0, 1)
         return step, approach, remaining**3 * excess / scaled.order
 
     none = jax.tree.map(jnp.zeros_like, iterate), jnp.zeros(()), jnp.zeros(())
     step, stride, _ = lax.fori_loop(0, 2 if groups else 1, refine, none)
-    length = 1 / jnp.maximum(stride / _TO_BOUNDARY, 1)
+    length = 1 / jnp.maximum(stride / jnp.where(centring, 0.8, _TO_BOUNDARY), 1)
     if scaled.program.losses:
         length, decrement = _damped(scaled, iterate.w, step.w, residual, length)
         decrement = jnp.sqrt(decrement / yardstick(scaled, run.totals))

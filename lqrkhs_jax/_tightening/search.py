@@ -26,6 +26,7 @@ from .warm import State
 _SAFETY = 4
 """The error is an estimate, so it must be this many times smaller than `rtol`."""
 _MOST_ROUNDS = 40
+_MOST_FAILURES = 5
 _FIRST = 16
 _DEEP_DIP = 1e-3
 
@@ -48,7 +49,8 @@ def search(model: Model, request: Request) -> Outcome:
 
     def one_round(last: _Round) -> _Round:
         knots, relaxed = last.knots, last.relaxed
-        room = False if most is None else (_mesh.count(knots) < most) & (last.number < _MOST_ROUNDS)
+        patient = (last.number < _MOST_ROUNDS) & (last.failures < _MOST_FAILURES)
+        room = False if most is None else (_mesh.count(knots) < most) & patient
         # Smoothing moves the optimum, which leaves no error in the cost to steer by.
         wanted = goal if request.smoothing is None else jnp.array(1e300)
         early = None if most is None else jnp.where(room, wanted, jnp.inf)

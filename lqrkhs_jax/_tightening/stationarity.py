@@ -64,7 +64,6 @@ def stationarity(
     plant, width = model.plant, intervals.width
     whole, of_rows = np.array([1.0, 0.0]), np.array([-1.0, 1.0])
     smoothing = jnp.where(relaxed, polynomials.extension().T, polynomials.smoothing(2 * MODES))
-    tables = jnp.stack([smoothing, polynomials.smoothing(2 * MODES) - polynomials.smoothing(MODES)])
 
     def visit(carry: tuple, panel: Panel, index: Array) -> tuple:
         later, sums = carry
@@ -79,7 +78,12 @@ def stationarity(
         own = 2 * weights[..., None] * matvec(R, u)
         nodal = stored(nodal + own[..., None] * whole + on_u[..., None] * of_rows)
         weights = weights[:, 1:-1]
-        g = einsum("cjk,ikmc->cijm", tables, nodal) / jnp.where(weights > 0, weights, 1)[..., None]
+        # On a whole interval the low modes of the duals are sound. On a part of it none need be.
+        rough = polynomials.smoothing(2 * MODES) - ~panel.stiff * polynomials.smoothing(MODES)
+        g = (
+            einsum("cjk,ikmc->cijm", jnp.stack([smoothing, rough]), nodal)
+            / jnp.where(weights > 0, weights, 1)[..., None]
+        )
         ease = inverse(R if plant.R.is_constant else R[:, 1:-1])
         left, prices = jnp.stack([g[0], g[0] - g[1]]), jnp.zeros((2, *weights.shape))
         if yielding is not None:
