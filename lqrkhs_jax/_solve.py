@@ -22,6 +22,7 @@ from ._model.signals import Numbers, as_numbers
 from ._model.standard import Model, standardise
 from ._precision import is_traced, precise
 from ._representer.base import AbstractAtKnots
+from ._representer.pointwise import Pointwise
 from ._results import RESULTS, SolveError, names_of
 from ._solution import Path, Solution, Stats, gated
 from ._tightening.assembly import pin_prices
@@ -143,6 +144,8 @@ def prepare(
     sharp = not is_traced(smoothing) and smoothing == 0
     smoothing = None if sharp else as_numbers("smoothing", smoothing)
     rtol, cap = as_numbers("rtol", rtol), None if intervals is None else int(intervals)
+    if isinstance(tightening, Cones) and not model.bounds:
+        tightening = Pointwise()  # which then relaxes nothing, and needs no search for a mesh
     tightening = tightening.checked(model)
     model = tightening.named(model) if isinstance(tightening, AbstractAtKnots) else model
     options = _Options(tightening, knots, rtol, smoothing, max_steps, warm_start)

@@ -10,7 +10,6 @@ from .._conic.program import Program, Unknowns
 from .._linalg import matmul
 from .._mesh import Knots
 from .._model.standard import Model
-from .._representer.pointwise import Pointwise
 from . import flows, polynomials
 from .assembly import assemble, barrier
 from .base import AbstractTightening, Outcome, Request
@@ -23,10 +22,6 @@ class Cones(AbstractTightening):
     polynomial that second-order cones keep nonnegative. A contact can lie anywhere in an interval,
     which is what makes derivatives converge.
     """
-
-    def checked(self, model: Model) -> AbstractTightening:
-        # Without bounds nothing is relaxed, and exact stages need no search for a mesh.
-        return self if model.bounds else Pointwise()
 
     def find(self, model: Model, request: Request) -> Outcome:
         return search(model, request)

@@ -166,5 +166,5 @@ def _averages(group: Group, panel: Panel, first: Array, last: Array) -> Array:
     linear = 2 * weights * jnp.where(j < 3, 1 - s, s)
     with_atoms = jnp.where(j == 0, first, jnp.where(j == COEFFICIENTS - 1, last, linear))
     on_input = group.involves("D", flows.whole(panel.intervals).times)
-    smooth = has_layer(panel.intervals)[:, None] | on_input
+    smooth = (panel.intervals.stiffness > 1)[:, None] | on_input
     return jnp.where(smooth[..., None, None], quadratic, with_atoms)
