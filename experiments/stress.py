@@ -35,8 +35,8 @@ VIOLATION, DEFECT, COST = 2e-8, 1e-7, 1e-6
 
 
 @jax.grad
-def gradient(problem):
-    sol = lq.solve(problem, throw=False)
+def gradient(problem, **options):
+    sol = lq.solve(problem, throw=False, **options)
     return jnp.where(sol.cost < jnp.inf, sol.cost, 0) + sol.x(0.7 * problem.t1).sum()
 
 

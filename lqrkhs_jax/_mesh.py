@@ -105,6 +105,13 @@ def fit(model: Model, given: Knots) -> tuple[Knots, Bool[Array, ""]]:
     return _sorted(knots), ~waiting.any()
 
 
+def is_named(model: Model, knots: Knots) -> Bool[Array, " intervals+1"]:
+    named = named_times(model)
+    if named.size == 0:
+        return jnp.zeros(len(knots), bool)
+    return _owners(knot_at(model, knots, named), len(knots)) < len(named)
+
+
 def moving(model: Model, knots: Knots) -> Knots:
     """`knots` with derivatives: a named one follows its time, and others follow the horizon."""
     knots, named = lax.stop_gradient(knots), named_times(model)

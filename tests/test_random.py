@@ -89,7 +89,7 @@ def test_an_unstable_plant_over_a_long_horizon():
 @pytest.mark.parametrize("seed", [2, 5, 9])
 def test_gradient_in_every_number_matches_finite_differences(seed):
     problem, rng = draw(FAMILY, seed).problem, np.random.default_rng(seed)
-    slopes, leaves = stress.gradient(problem), jax.tree.leaves(problem)
+    leaves = jax.tree.leaves(problem)
     is_time = [np.ndim(x) == 0 and not isinstance(x, np.ndarray) for x in leaves]
     # Times all stretch alike, so that those at the end of the horizon stay there.
     steps = [
@@ -113,5 +113,18 @@ def test_gradient_in_every_number_matches_finite_differences(seed):
         sol = lq.solve(moved, rtol=1e-8, throw=False, intervals=128)
         return sol.cost + sol.x(0.7 * moved.t1).sum()
 
-    predicted = sum(map(np.vdot, jax.tree.leaves(slopes), jax.tree.leaves(steps)))
-    assert predicted == near((objective(1e-4) - objective(-1e-4)) / 2e-4, rel=5e-3)
+    change = (objective(1e-3) - objective(-1e-3)) / 2e-3
+    # The default mesh is chosen for the cost, and leaves its derivatives a larger error.
+    for rtol, accuracy in ((1e-4, 1e-2), (1e-8, 1e-3)):
+        slopes = stress.gradient(problem, rtol=rtol, intervals=128)
+        predicted = sum(map(np.vdot, jax.tree.leaves(slopes), jax.tree.leaves(steps)))
+        assert predicted == near(change, rel=accuracy)
+
+
+@pytest.mark.parametrize("limit", [1.1, 1.15, 1.2, 1.27, 1.33])
+@pytest.mark.parametrize("rtol", [1e-4, 1e-6])
+def test_an_arc_does_not_stay_locked_to_a_knot(limit, rtol):
+    # A parabolic rise to the speed limit and a cruise are half of a move from rest to rest.
+    rise = 1.5 * (1 - 1 / limit)
+    problem = planar(INTEGRATOR, [0, 0], upper=[np.inf, np.inf, limit], t1=0.5, pin=([1, 0], 0.5))
+    assert lq.solve(problem, rtol=rtol).cost == near(4 * limit**2 / (3 * rise), rel=rtol)
