@@ -30,6 +30,7 @@ FAMILIES = {
     Family(30, 4, 3): 0.005,
 }
 RTOL = 1e-4
+CAPPED = {"intervals": 128}  # for the solves that only check, which then never compile anew
 # The promise is 1e-8. The rest is room for the replay's own error.
 VIOLATION, DEFECT, COST = 2e-8, 1e-7, 1e-6
 
@@ -45,7 +46,7 @@ def judge(drawn: Drawn, differentiate: bool = False) -> tuple[str, str]:
     problem = drawn.problem
     sol = lq.solve(problem, throw=False)
     if differentiate:
-        slopes = jax.tree.leaves(eqx.filter(gradient(problem), eqx.is_inexact_array))
+        slopes = jax.tree.leaves(eqx.filter(gradient(problem, **CAPPED), eqx.is_inexact_array))
         if not all(np.isfinite(slope).all() for slope in slopes):
             return "wrong gradient", ""
     if sol.result == lq.RESULTS.infeasible:
@@ -56,8 +57,11 @@ def judge(drawn: Drawn, differentiate: bool = False) -> tuple[str, str]:
     if "on a bound" in drawn.labels:
         lifted = problem.constraints[0].lower - np.inf, problem.constraints[0].upper + np.inf
         limits = lambda p: (p.constraints[0].lower, p.constraints[0].upper)  # noqa: E731
-        free = lq.solve(eqx.tree_at(limits, problem, lifted), throw=False)
-    seen, finer = replay(problem, sol, free), lq.solve(problem, rtol=RTOL / 10, throw=False)
+        free = lq.solve(eqx.tree_at(limits, problem, lifted), throw=False, **CAPPED)
+    seen, finer = (
+        replay(problem, sol, free),
+        lq.solve(problem, rtol=RTOL / 10, throw=False, **CAPPED),
+    )
     excess, misreported = seen.cost / finer.cost - 1, abs(sol.cost / seen.cost - 1)
     kept = seen.violation <= VIOLATION and seen.defect <= DEFECT and misreported <= COST
     details = f"{seen}, excess {excess:.1e}, misreported {misreported:.1e}"

@@ -14,7 +14,7 @@ from . import _mesh
 from ._conic.implicit import differentiable
 from ._conic.lanes import unpack
 from ._conic.program import Iterate, Program
-from ._loops import padded_length, sequential_batches
+from ._loops import CHUNK, padded_length, sequential_batches
 from ._memory import LIMIT, bytes_needed, check_size
 from ._model.faults import NOT_FINITE, Faults, checks, first_fault
 from ._model.problem import Problem
@@ -187,7 +187,7 @@ def _find(model: Model, options: _Options, *, cap: int) -> tuple[Outcome, Faults
         outcome = options.tightening.find(model, request)
         curable = RESULTS.mesh_too_coarse, RESULTS.inaccurate, RESULTS.stalled
         cramped = jnp.any(jnp.array([outcome.result == result for result in curable]))
-        return outcome, faults, cramped & (_mesh.count(outcome.knots) > capacity // 2)
+        return outcome, faults, cramped & (_mesh.count(outcome.knots) >= cap - CHUNK)
 
     return sequential_batches(find)(model, options)
 
