@@ -41,6 +41,11 @@ def gradient(problem, **options):
     return jnp.where(sol.cost < jnp.inf, sol.cost, 0) + sol.x(0.7 * problem.t1).sum()
 
 
+def limits(problem):
+    rows, window, _ = problem.constraints
+    return rows.lower, rows.upper, window.upper
+
+
 def judge(drawn: Drawn, differentiate: bool = False) -> tuple[str, str]:
     """The verdict, which starts with "wrong" if a promise is broken, and details."""
     problem = drawn.problem
@@ -55,8 +60,10 @@ def judge(drawn: Drawn, differentiate: bool = False) -> tuple[str, str]:
         return "unsolved" if drawn.feasible else "unproved", sol.message[:40]
     free = None
     if "on a bound" in drawn.labels:
-        lifted = problem.constraints[0].lower - np.inf, problem.constraints[0].upper + np.inf
-        limits = lambda p: (p.constraints[0].lower, p.constraints[0].upper)  # noqa: E731
+        lifted = [
+            np.full_like(x, np.inf * sign)
+            for x, sign in zip(limits(problem), (-1, 1, 1), strict=True)
+        ]
         free = lq.solve(eqx.tree_at(limits, problem, lifted), throw=False, **CAPPED)
     seen, finer = (
         replay(problem, sol, free),
