@@ -42,6 +42,10 @@ def test_stress_slice():
     assert set(verdicts) == {"solved", "proved infeasible"}
 
 
+def test_a_layer_just_before_an_event_on_a_stiff_arc():
+    assert stress.judge(draw(FAMILY, 391))[0] == "solved"
+
+
 def test_a_peak_between_knots():
     problem = planar(2 * np.pi * np.array([[0, 1], [-1, 0]]), [0, 1], upper=[np.inf, 0.8, np.inf])
     sol = lq.solve(problem)

@@ -108,12 +108,12 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
         iterate, duals = run.iterate, tuple(map(unpack, run.iterate.duals, total))
         x = knot_states(model, stages, iterate.w)
         later = jnp.pad(iterate.costate[1:, : model.plant.n], ((0, 1), (0, 0)))
-        costate = later + event_forces(model, knots, x, iterate.prices)[1:]
+        kicks = event_forces(model, knots, x, iterate.prices)[1:]
         slacks = tuple(
             _slack(*group, run, tolerance)
             for group in zip(program.rows, total, last.sizes.rows, duals, strict=True)
         )
-        point = Point(iterate.w, costate, slacks)
+        point = Point(iterate.w, later + kicks, slacks)
         judged = jnp.asarray(relaxed) | (request.most is not None)
         report = inspect(model, intervals, misfits, point, live, relaxed, judged)
 
@@ -137,6 +137,7 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
             priced,
             dips,
             event_cost(model, knots, x),
+            kicks,
         )
         verdict = verdict._replace(
             unresolved=jnp.maximum(verdict.unresolved, 30.0 * misfits.hidden)

@@ -55,7 +55,8 @@ def judge(
     duals: tuple[PerRow, ...],
     margins: tuple[PerRow, ...],
     dips: list[PerRow],
-    events: Array,
+    events: Float[Array, ""],
+    kicks: Float[Array, "intervals n"],
 ) -> Verdict:
     program, totals, gradient = scaled.program, run.totals, report.stationarity
     yardstick, zero = loop.yardstick(scaled, totals), jnp.zeros_like(report.cost)
@@ -84,6 +85,8 @@ def judge(
     # On a boundary arc the duals are not unique, and their gradient overstates what can be saved.
     likely = gradient.saving + gradient.price
     certain = jnp.maximum(jnp.sqrt(abs(likely)) - 3 * jnp.sqrt(gradient.doubtful), 0) ** 2
+    # An event makes the costate jump. On a stiff plant the input may answer in a layer just before.
+    certain = jnp.where((kicks != 0).any(1) & (intervals.stiffness > 1), likely, certain)
     roughness = gradient.last_mode + _jumps(model, knots, run.iterate.w)
     errors = jnp.clip(looseness + roughness, certain, likely)
     # An iterate that stopped early has a gap in each interval, which is no fault of the mesh.
