@@ -28,6 +28,12 @@ def matvec(a: Float[Array, "... i k"], x: Float[Array, "... k"]) -> Float[Array,
     return einsum("...ik,...k->...i", a, x)
 
 
+def largest(x: Float[Array, "..."], axis: int) -> Float[Array, "..."]:
+    """`x.max(axis)`, whose own derivative is NaN if XLA recomputes `x` with another rounding."""
+    index = lax.broadcasted_iota(int, x.shape, axis % x.ndim)
+    return jnp.where(index == jnp.argmax(x, axis, keepdims=True), x, 0).sum(axis)
+
+
 def is_definite(matrix: Float[Array, "... n n"]) -> Bool[Array, "..."]:
     n = matrix.shape[-1]
     reduced = jnp.vectorize(lambda x: eliminate(x, n - 1), signature="(n,n)->(n,n)")(

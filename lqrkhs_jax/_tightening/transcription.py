@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._conic.program import Rows
-from .._linalg import einsum, matmul, stored, symmetric, transpose
+from .._linalg import einsum, largest, matmul, stored, symmetric, transpose
 from .._loops import map_stages
 from .._model.standard import Model, Plant
 from . import flows, polynomials
@@ -41,7 +41,7 @@ class Coverage(NamedTuple):
 def coverage(group: Group, intervals: Intervals) -> Coverage:
     windows = group.windows(intervals.start, intervals.width)
     limits = group.signs * group.limits(flows.whole(intervals).times)
-    strictest = limits.max(1)
+    strictest = largest(limits, 1)
     for mark, node in ((windows.at_start, 0), (windows.at_end, -1)):
         strictest = jnp.where(mark[:, None], limits[:, node], strictest)
     active = windows.applies[:, None] & (strictest != -jnp.inf)
