@@ -40,8 +40,8 @@ def crane():
     A = np.diag([1.0, 0.0, 1.0], 1)
     A[3, 2] = -GRAVITY / 5
     system = lq.System(A, [[0], [1], [0], [-1 / 5]], np.zeros((4, 4)), [[1]])
-    constraints = [box(4, 1, {1: 1.6, 2: 0.1}, [0.9]), lq.Waypoint(9, [10, 0, 0, 0])]
-    return lq.Problem(system, t1=9, x0=np.zeros(4), constraints=constraints)
+    constraints = [box(4, 1, {1: 1.15, 2: 0.07}, [0.5]), lq.Waypoint(12, [10, 0, 0, 0])]
+    return lq.Problem(system, t1=12, x0=np.zeros(4), constraints=constraints)
 
 
 def platoon(cars=5):
