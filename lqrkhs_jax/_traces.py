@@ -88,8 +88,8 @@ def _contacts(
     pushes = np.outer(mass, [-1, 1]) * size > abs(cost) * np.clip(least, 1e-7, _CLOSE)
     closest = np.isfinite(slack) & (slack <= least[interval].T)
     # An arc may have its whole multiplier at its two ends, and none between them.
-    rests = most < np.where(pushes, _CLOSE, _CLOSE / 10)
-    return (pushes[interval].T & closest | rests[interval].T) & (cost != 0)
+    rests = (most < _CLOSE)[interval].T & (slack < _CLOSE / 10)
+    return (pushes[interval].T & closest | rests) & (cost != 0)
 
 
 def label_of(model: Model, weights: Float[np.ndarray, " n+m"] | None) -> str:
