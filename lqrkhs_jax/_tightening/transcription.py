@@ -40,7 +40,7 @@ class Coverage(NamedTuple):
 
 def coverage(group: Group, intervals: Intervals) -> Coverage:
     windows = group.windows(intervals.start, intervals.width)
-    limits = group.signs * group.limits(flows.whole(intervals).times)
+    limits = group.limits(flows.whole(intervals).times) * group.signs
     strictest = largest(limits, 1)
     for mark, node in ((windows.at_start, 0), (windows.at_end, -1)):
         strictest = jnp.where(mark[:, None], limits[:, node], strictest)
