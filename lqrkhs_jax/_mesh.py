@@ -156,9 +156,7 @@ def subdivide(model: Model, knots: Knots, parts: Float[Array, " intervals"]) -> 
     ends, index = jnp.cumsum(parts), jnp.arange(len(knots))
     parent = jnp.minimum(search(ends, index, "right"), len(parts) - 1)
     share = 1 - (ends[parent] - index) / jnp.maximum(parts[parent], 1)
-    # Slightly uneven, lest a symmetric problem touch a bound right at a knot, where the contact
-    # could not slide and derivatives would suffer.
-    share -= 0.76 * share * (1 - share) / jnp.maximum(parts[parent], 4)
+
     inside = _representable(model, knots[parent] + share * jnp.diff(knots)[parent])
     return jnp.where(index < ends[-1], inside, knots[-1])
 

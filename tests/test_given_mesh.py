@@ -30,7 +30,7 @@ def touching(final_speed, wall=0.2):
     return launch * s * (1 - s) ** 2 + wall * s**2 * (3 - 2 * s)
 
 
-@pytest.mark.parametrize("final_speed", [-1.01, -1.03, -1.06, -1.1, -0.95])
+@pytest.mark.parametrize("final_speed", [-1.0, -1.0003, -0.998, -1.01, -1.03, -1.06, -1.1, -0.95])
 def test_derivative_of_a_trajectory_that_touches(final_speed):
     def positions(speed):
         return lq.solve(bryson_denham(0.2, speed), knots=KNOTS).x(TIMES)[:, 0]

@@ -21,6 +21,8 @@ from .._linalg import stored
 Stacked = Float[Array, "3 sets pieces lanes"]
 Entry = Float[Array, "sets pieces lanes"]
 Coefficients = Float[Array, "coefficients lanes"]
+Bands = Float[Array, "coefficients 3 lanes"]
+"""A pentadiagonal matrix. Each row has its diagonal entry, and then the two to the left of it."""
 
 
 class Pieces(NamedTuple):
@@ -102,11 +104,8 @@ class Cone(eqx.Module):
         parts = (sets[..., i * shift : i * shift + self.pieces, :] for i in range(3))
         return Pieces(*(weight * part for weight, part in zip(self._weights(), parts, strict=True)))
 
-    def compliance(self, pieces: Pieces, inverse: Pieces) -> Float[Array, "k 3 lanes"]:
-        """The pentadiagonal matrix of dual ↦ E product(pieces, Eᵀ dual, inverse).
-
-        Each row has its diagonal entry, and then the two to the left of it.
-        """
+    def compliance(self, pieces: Pieces, inverse: Pieces) -> Bands:
+        """The matrix of dual ↦ E product(pieces, Eᵀ dual, inverse)."""
         (a, b, c), (p, q, r), (x, y, z) = self._weights(), pieces, inverse
         middle = b * b * (p * z + 2 * q * y + r * x)
         bands = (

@@ -6,18 +6,20 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
-from .._linalg import matvec
+from .._linalg import matvec, stored
 from . import newton
-from .cones import Pieces, Stacked
+from .cones import Bands, Coefficients, Cone, Pieces, Stacked
 from .lanes import Lanes, PerRow
 from .program import Iterate, Program, augmented
 from .scaling import Sizes, scale
 
 Build = Callable[[PyTree, PyTree], Program]
+_BLUR = 100
 
 
 class Optimum(NamedTuple):
@@ -61,8 +63,7 @@ def differentiable(
         cost_change, push = jax.jvp(lambda scaled: conditions(scaled, point), (scaled,), (change,))[
             1
         ]
-        centred = tuple(anchor.centred for anchor in anchors)
-        factor = newton.factorise(frozen, dataclasses.replace(optimum.iterate, cones=centred))
+        factor = newton.factorise(frozen, optimum.iterate, _compliance)
 
         # As one vector, because JAX cannot differentiate a solve in some of its parts alone.
         push, unravel = ravel_pytree(push)
@@ -89,7 +90,7 @@ class _Anchor(NamedTuple):
     """Near the optimum the pieces are taken to be level z⁻¹ + offset."""
 
     level: Array
-    centred: Stacked
+
     offset: Pieces
 
 
@@ -98,18 +99,52 @@ def _groups(scaled: newton.Scaled, iterate: Iterate) -> tuple[tuple, ...]:
 
 
 def _anchor(lanes: Lanes, dual: Array, stacked: Stacked, coupled: Array) -> _Anchor:
-    """Gives each piece the σ z for which the cone's boundary has its true curvature.
+
+    cone, pieces = lanes.cone(coupled), Pieces(*stacked)
+    inverse = lanes.dual_pieces(cone, dual).inverse()
+    level = _level(lanes, pieces, inverse)
+    level = jnp.where(_at_an_end(lanes, cone, dual, pieces)[0], 0, level)
+    return _Anchor(level, pieces.minus(inverse.times(level)))
+
+
+def _level(lanes: Lanes, pieces: Pieces, inverse: Pieces) -> Array:
+    """The σ z for which the cone's boundary has its true curvature.
 
     That curvature is what lets a contact slide in time. Taking it from the larger eigenvalues of
     σ and z makes it right however far the iterate is from the central path.
     """
-    pieces, lifted = Pieces(*stacked), lanes.dual_pieces(lanes.cone(coupled), dual)
-    smallest = lifted.determinant / lifted.largest_eigenvalue
-    level = jnp.where(lanes.active > 0, pieces.largest_eigenvalue * smallest, 1)
     if lanes.barrier is not None:
-        level = jnp.broadcast_to(lanes.barrier + (1 - lanes.active), level.shape)
-    centred = lifted.inverse().times(level)
-    return _Anchor(level, centred.stacked(), pieces.minus(centred))
+        return jnp.broadcast_to(lanes.barrier + (1 - lanes.active), pieces.p.shape)
+    return jnp.where(lanes.active > 0, pieces.largest_eigenvalue / inverse.largest_eigenvalue, 1)
+
+
+def _compliance(lanes: Lanes, cone: Cone, dual: Array, pieces: Pieces, inverse: Pieces) -> Bands:
+    sliding = cone.compliance(inverse.times(_level(lanes, pieces, inverse)), inverse)
+    touches, diagonal = _at_an_end(lanes, cone, dual, pieces)
+    return stored(jnp.where(touches, diagonal[:, None] * np.eye(3)[0, :, None], sliding))
+
+
+def _at_an_end(
+    lanes: Lanes, cone: Cone, dual: Coefficients, pieces: Pieces
+) -> tuple[Bool[Array, " lanes"], Coefficients]:
+    """Whether a slack is tangent to zero at an end of its interval, and then the diagonal of S.
+
+    Such a contact can slide into the next interval, which the cones of this one cannot show. With
+    coefficients b₀, b₁, b₂ from that end and degree k, the least slack is b₀ − k b₁² / ((k − 1) 2 b₂).
+    """
+    if cone.soft or cone.coefficients < 5 or lanes.barrier is not None:
+        return jnp.zeros(dual.shape[1], bool), dual
+    slack, degree = cone.combine(pieces), cone.coefficients - 1
+    last = dual[-1] > dual[0]
+    b, y = (jnp.where(last, x[::-1], x) for x in (slack, dual))
+    # The gap blurs the time of contact, so that is what "at an end" is measured by.
+    blur = _BLUR * jnp.sum(pieces.dot(cone.lift(dual)), (0, 1)) / (2 * cone.pieces)
+    tangent = (y[0] * b[1] ** 2 <= blur * b[2]) & (y[2] * b[2] <= blur)
+    touches = tangent & (y[2:].sum(0) < 1e-2 * y[0]) & (b[2:].min(0) > 0)
+    y = jnp.where(touches, y, 1)
+    is_slope = (np.arange(degree + 1) == 1)[:, None]
+    diagonal = jnp.where(is_slope, (degree - 1) / degree * b[2] / y[0], b / y)
+    return touches, jnp.where(last, diagonal[::-1], diagonal)
 
 
 def _lagrangian(scaled: newton.Scaled, point: Iterate, anchors: tuple[_Anchor, ...]) -> Array:

@@ -19,7 +19,7 @@ from jaxtyping import Array, Float, PyTree
 from .._linalg import einsum, matvec, reciprocal, stored
 from .._loops import chunk_length, chunked, map_live, on_cpu, unchunked
 from . import riccati
-from .cones import Coefficients, Pieces, Stacked
+from .cones import Bands, Coefficients, Cone, Pieces, Stacked
 from .lanes import Lanes
 from .program import Iterate, Program, Unknowns, augmented
 
@@ -150,7 +150,15 @@ def residual(scaled: Scaled, iterate: Iterate) -> tuple[Residual, Totals]:
     return Residual(gradient, program.defects(w, unchunked(ends)), misses, lacks), totals
 
 
-def factorise(scaled: Scaled, iterate: Iterate) -> Factor:
+Compliance = Callable[[Lanes, Cone, Coefficients, Pieces, Pieces], Bands]
+"""From a group's duals, σ and z⁻¹ to its S."""
+
+
+def _at_iterate(_: Lanes, cone: Cone, __: Coefficients, pieces: Pieces, inverse: Pieces) -> Bands:
+    return cone.compliance(pieces, inverse)
+
+
+def factorise(scaled: Scaled, iterate: Iterate, compliance: Compliance = _at_iterate) -> Factor:
     program = scaled.program
 
     def chunk(groups: tuple[Lanes, ...], hessian: Array, duals: tuple, cones: tuple) -> tuple:
@@ -158,10 +166,8 @@ def factorise(scaled: Scaled, iterate: Iterate) -> Factor:
         for lanes, dual, pieces in zip(groups, duals, cones, strict=True):
             cone = lanes.cone(program.coupled)
             inverse = lanes.dual_pieces(cone, dual).inverse().stacked()
-            compliance = cone.compliance(Pieces(*pieces), Pieces(*inverse))
-            root, scale = _banded_inverse(
-                compliance, _LEAST_COMPLIANCE * lanes.size**2 / scaled.cost
-            )
+            bands = compliance(lanes, cone, dual, Pieces(*pieces), Pieces(*inverse))
+            root, scale = _banded_inverse(bands, _LEAST_COMPLIANCE * lanes.size**2 / scaled.cost)
             scale = stored(lanes.active * scale)
             hessian += lanes.hessian(einsum("ijl,ikl->jkl", root * scale[:, None], root))
             blocks.append(Block(inverse, root, scale))
@@ -172,9 +178,7 @@ def factorise(scaled: Scaled, iterate: Iterate) -> Factor:
     return Factor(blocks, riccati.factorise(program, unchunked(hessian)))
 
 
-def _banded_inverse(
-    bands: Float[Array, "k 3 lanes"], least: Float[Array, " lanes"]
-) -> tuple[Array, Coefficients]:
+def _banded_inverse(bands: Bands, least: Float[Array, " lanes"]) -> tuple[Array, Coefficients]:
     """L⁻¹ and D⁻¹ in the factorisation L D Lᵀ of a pentadiagonal matrix plus `least`."""
 
     def row(above: tuple, inputs: tuple[Array, Array]) -> tuple[tuple, tuple]:
