@@ -3,7 +3,6 @@
 import functools
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -14,7 +13,7 @@ from ._conic.loop import Status
 from ._loops import padded_length, sequential_batches
 from ._model.standard import Model
 from ._precision import precise
-from ._solution import Path, Solution
+from ._solution import Path, Solution, each_member
 from ._tightening.attempt import attempt
 from ._tightening.base import Request
 from ._tightening.rows import Group, groups
@@ -60,10 +59,7 @@ def _certify(path: Path, cost: Array, *, splits: int) -> Certificate:
         violation = jnp.where(path.exists, jnp.maximum(excess, 0), jnp.inf)
         return Certificate(jnp.where(path.exists, bound, -jnp.inf), violation, *where)
 
-    single = sequential_batches(single)
-    for _ in path.exists.shape:
-        single = jax.vmap(single)
-    return single(path, cost)
+    return each_member(sequential_batches(single), path, cost)
 
 
 def _lower_bound(path: Path, splits: int) -> Float[Array, ""]:
@@ -71,9 +67,8 @@ def _lower_bound(path: Path, splits: int) -> Float[Array, ""]:
     model, intervals = path.model, len(path.knots) - 1
     capacity = padded_length(splits * max(intervals, 32))
     parts = splits * jnp.maximum(32 // _mesh.count(path.knots), 1) * (jnp.diff(path.knots) > 0)
-    knots = _mesh.subdivide(
-        model, _mesh.padded(path.knots, capacity), jnp.pad(parts, (0, capacity - intervals))
-    )
+    parts = jnp.pad(parts, (0, capacity - intervals))
+    knots = _mesh.subdivide(model, _mesh.padded(path.knots, capacity), parts)
     request = Request(knots, None, jnp.array(1e-6), None, jnp.array(200), None, jnp.array(True))
     tried = attempt(model, request, True, None)
     trusted = (tried.verdict.unresolved.max() <= 1e2) & (tried.status != Status.DIVERGED)
@@ -108,9 +103,8 @@ def _sample_times(model: Model, knots: _mesh.Knots) -> Float[Array, "stretches s
     widths = jnp.diff(knots)[:, None]
     inset = jnp.minimum(2 * _mesh.resolution(model), widths / 2)
     even = model.t0 + (model.t1 - model.t0) * np.linspace(0, 1, 64 * _SAMPLES).reshape(64, -1)
-    return jnp.concatenate(
-        [knots[:-1, None] + jnp.clip(widths * shares, inset, widths - inset), even]
-    )
+    along_mesh = knots[:-1, None] + jnp.clip(widths * shares, inset, widths - inset)
+    return jnp.concatenate([along_mesh, even])
 
 
 def _worst_of_bounds(path: Path, group: Group) -> tuple[Array, Array, np.ndarray, np.ndarray]:
@@ -121,14 +115,11 @@ def _worst_of_bounds(path: Path, group: Group) -> tuple[Array, Array, np.ndarray
     # The input may jump at the edge of a window, so a row with D keeps just inside it.
     reach = close * group.per_row([jnp.array(1 if b.D is None else -0.25) for b in group.bounds])
 
-    def zoom(
-        state: tuple[Array, Array], _: None
-    ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    def zoom(state: tuple[Array, Array], _: None) -> tuple[tuple, tuple]:
         t, size = state
-        values = group.values(
-            t, _trajectory(path, t)[..., None], _trajectory(path, t, True)[..., None]
-        )
-        values, limits = values[..., None, :, 0], group.limits(t)
+        x, u = _trajectory(path, t), _trajectory(path, t, control=True)
+        values = group.values(t, x[..., None], u[..., None])[..., None, :, 0]
+        limits = group.limits(t)
         applies = ((opens - reach <= t[..., None]) & (t[..., None] <= closes + reach))[..., None, :]
         seen = jnp.maximum(abs(values), jnp.where(jnp.isfinite(limits), abs(limits), 0))
         size = jnp.maximum(size, jnp.where(applies, seen, 0).max((0, 1)))
@@ -136,10 +127,8 @@ def _worst_of_bounds(path: Path, group: Group) -> tuple[Array, Array, np.ndarray
         peak, stretch = jnp.argmax(excess.max(-1), axis=1), jnp.arange(len(t))
         left, right = (t[stretch, jnp.clip(peak + i, 0, _SAMPLES - 1)] for i in (-1, 1))
         flat = excess.reshape(t.size, -1)
-        return (jnp.linspace(left, right, _SAMPLES, axis=1), size), (
-            flat.max(0),
-            t.ravel()[flat.argmax(0)],
-        )
+        worst = flat.max(0), t.ravel()[flat.argmax(0)]
+        return (jnp.linspace(left, right, _SAMPLES, axis=1), size), worst
 
     first = _sample_times(model, path.knots), jnp.full((group.sides, len(opens)), 1e-300)
     excess, time = lax.scan(zoom, first, length=_ZOOMS)[1]

@@ -36,10 +36,8 @@ def largest(x: Float[Array, "..."], axis: int) -> Float[Array, "..."]:
 
 def is_definite(matrix: Float[Array, "... n n"]) -> Bool[Array, "..."]:
     n = matrix.shape[-1]
-    reduced = jnp.vectorize(lambda x: eliminate(x, n - 1), signature="(n,n)->(n,n)")(
-        symmetric(matrix)
-    )
-    return ((reduced * np.eye(n)).sum(-1) > 0).all(-1)
+    reduce = jnp.vectorize(lambda x: eliminate(x, n - 1), signature="(n,n)->(n,n)")
+    return ((reduce(symmetric(matrix)) * np.eye(n)).sum(-1) > 0).all(-1)
 
 
 @jax.custom_jvp
@@ -61,6 +59,25 @@ def inverse(matrix: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
 inverse.defjvps(lambda change, result, _: -matmul(result, matmul(change, result)))
 
 
+def pivoted_inverse(matrix: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
+    """With exchanges of rows. Tiny blocks stay elementwise, so that loops over them fuse."""
+    n = matrix.shape[-1]
+    if n > SMALL // 2:
+        return jnp.linalg.inv(matrix)
+    table = jnp.concatenate([matrix, jnp.broadcast_to(jnp.eye(n), matrix.shape)], -1)
+    index = jnp.arange(n)[:, None]
+    for j in range(n):
+        row, chosen = table[..., j : j + 1, :], j
+        displaced = row
+        for i in range(j + 1, n):
+            larger = abs(table[..., i : i + 1, j : j + 1]) > abs(row[..., j : j + 1])
+            row = jnp.where(larger, table[..., i : i + 1, :], row)
+            chosen = jnp.where(larger, i, chosen)
+        table, row = jnp.where(index == chosen, displaced, table), row / row[..., j : j + 1]
+        table = jnp.where(index == j, row, table - table[..., j : j + 1] * row)
+    return table[..., n:]
+
+
 def _entry(x: Array, index: Array, axis: int) -> Array:
     return lax.dynamic_index_in_dim(x, index, axis % x.ndim, False, allow_negative_indices=False)
 
@@ -74,7 +91,6 @@ def eliminate(matrix: Float[Array, "n n"], count: int) -> Float[Array, "n n"]:
     index = np.arange(len(matrix))
 
     def step(j: Array, matrix: Array) -> Array:
-
         row, below = _entry(matrix, j, 0), index > j
         pivot = _entry(row, j, 0)
         ratio = jnp.where(below, _entry(matrix, j, 1), 0) / jnp.where(pivot > 0, pivot, jnp.inf)
@@ -87,6 +103,11 @@ def eliminate(matrix: Float[Array, "n n"], count: int) -> Float[Array, "n n"]:
 def reciprocal(pivot: Float[Array, "..."]) -> Float[Array, "..."]:
     """Zero for a pivot that is not positive, which leaves its unknown alone."""
     return 1 / jnp.where(pivot > 0, pivot, jnp.inf)
+
+
+def safe_sqrt(square: Float[Array, "..."]) -> Float[Array, "..."]:
+    """With a derivative of zero at zero."""
+    return jnp.where(square <= 0, 0, jnp.sqrt(jnp.where(square <= 0, 1, square)))
 
 
 def spectral_radius(matrix: Float[Array, "... n n"]) -> Float[Array, "..."]:

@@ -60,9 +60,9 @@ def count(knots: Knots) -> Int[Array, ""]:
     return jnp.sum(knots < knots[-1])
 
 
-def live(knots: Knots) -> Int[Array, ""]:
-    """Likewise, in whole chunks."""
-    return jnp.minimum(-(-count(knots) // CHUNK) * CHUNK, len(knots) - 1)
+def live(knots: Knots, extra: int = 0) -> Int[Array, ""]:
+    """Likewise with `extra` more, in whole chunks."""
+    return jnp.minimum(-(-(count(knots) + extra) // CHUNK) * CHUNK, len(knots) - 1)
 
 
 def padded(knots: Knots, intervals: int) -> Knots:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, TypedDict
 
 import equinox as eqx
@@ -18,10 +19,10 @@ from ._model.faults import Faults
 from ._model.signals import as_numbers
 from ._model.standard import Model
 from ._precision import is_traced, precise
-from ._representer.base import AbstractAtKnots, Loads
+from ._representer.base import AbstractAtKnots
 from ._representer.expansion import Expansion, expand
 from ._results import RESULTS, names_of
-from ._tightening.base import AbstractTightening
+from ._tightening.base import AbstractTightening, Loads
 from ._tightening.conflict import Conflict
 from ._tightening.warm import State
 from ._traces import Trace, describe, sample_times, traces
@@ -155,6 +156,13 @@ def gated(open_: Bool[Array, ""], tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: gate(x) if eqx.is_inexact_array(x) else x, tree)
 
 
+def each_member(fn: Callable[..., PyTree], path: Path, *args: PyTree) -> PyTree:
+    """`fn(path, *args)`, mapped over however many batch axes they have."""
+    for _ in path.exists.shape:
+        fn = jax.vmap(fn)
+    return fn(path, *args)
+
+
 def _at(path: Path, t: Any, *, control: bool) -> Array:
     """Outside any transformation, arrays of times are padded to a few lengths, to compile less."""
     if np.ndim(t) == 0 or np.size(t) == 0 or is_traced((path, t)):
@@ -174,15 +182,12 @@ def _evaluate(path: Path, t: Any, *, control: bool) -> Array:
         model = path.model
         nearest = times + lax.stop_gradient(jnp.clip(times, model.t0, model.t1) - times)
         inside = abs(nearest - times) <= 2 * resolution(model)
-        values = path.tightening.path(
-            model, path.knots, path.w, jnp.where(inside, nearest, model.t0), control=control
-        )
+        times = jnp.where(inside, nearest, model.t0)
+        values = path.tightening.path(model, path.knots, path.w, times, control=control)
         values = jnp.where(inside[:, None], jnp.where(path.exists, values, 0), jnp.nan)
         return values.reshape(*t.shape, values.shape[-1])
 
-    for _ in path.exists.shape:
-        single = jax.vmap(single)
-    return single(path)
+    return each_member(single, path)
 
 
 @precise
@@ -195,6 +200,4 @@ def _expansion(path: Path, *, count: int) -> Expansion:
             lambda leaf: jnp.where(path.exists, leaf[:count] if leaf.ndim else leaf, 0), whole
         )
 
-    for _ in path.exists.shape:
-        single = jax.vmap(single)
-    return single(path)
+    return each_member(single, path)

@@ -12,7 +12,6 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from . import _mesh
 from ._conic.implicit import differentiable
-from ._conic.lanes import unpack
 from ._conic.program import Iterate, Program
 from ._loops import CHUNK, padded_length, sequential_batches
 from ._memory import LIMIT, bytes_needed, check_size
@@ -21,14 +20,12 @@ from ._model.problem import Problem
 from ._model.signals import Numbers, as_numbers
 from ._model.standard import Model, standardise
 from ._precision import is_traced, precise
-from ._representer.base import AbstractAtKnots
 from ._representer.pointwise import Pointwise
 from ._results import RESULTS, SolveError, names_of
 from ._solution import Path, Solution, Stats, gated
 from ._tightening.assembly import pin_prices
-from ._tightening.base import AbstractTightening, Outcome, Request
+from ._tightening.base import AbstractTightening, Outcome, PerBound, Request
 from ._tightening.cones import Cones
-from ._tightening.rows import groups
 from ._tightening.warm import State
 
 DEFAULT_INTERVALS = 128
@@ -84,13 +81,14 @@ def solve(
         max_steps=max_steps,
     )
     # Outside `jit` and `vmap` this leaves concrete values, even under a derivative.
-    frozen = (
-        lax.stop_gradient((model, options)) if is_traced((model, options)) else (model, options)
-    )
+    frozen = model, options
+    if is_traced(frozen):
+        frozen = lax.stop_gradient(frozen)
     cap = chosen or DEFAULT_INTERVALS
     outcome, faults, cramped = _find(*frozen, cap=cap)
-    for larger in _LARGER_CAPS if knots is None and not chosen and not is_traced(cramped) else ():
-        if np.asarray(cramped) and bytes_needed(model, larger) <= LIMIT:
+    may_grow = knots is None and not chosen and not is_traced(cramped)
+    for larger in _LARGER_CAPS:
+        if may_grow and np.asarray(cramped) and bytes_needed(model, larger) <= LIMIT:
             cap = larger
             outcome, faults, cramped = _find(*frozen, cap=cap)
     solution = _finish(model, options._replace(warm_start=None), outcome, faults, cap=cap)
@@ -147,7 +145,7 @@ def prepare(
     if isinstance(tightening, Cones) and not model.bounds:
         tightening = Pointwise()  # which then relaxes nothing, and needs no search for a mesh
     tightening = tightening.checked(model)
-    model = tightening.named(model) if isinstance(tightening, AbstractAtKnots) else model
+    model = tightening.named(model)
     options = _Options(tightening, knots, rtol, smoothing, max_steps, warm_start)
     check_size(model, knot_count(model, options, cap or DEFAULT_INTERVALS) - 1)
     return model, options, cap
@@ -164,9 +162,7 @@ def _find(model: Model, options: _Options, *, cap: int) -> tuple[Outcome, Faults
     """The last result tells whether a larger `cap` might help."""
 
     def find(model: Model, options: _Options) -> tuple[Outcome, Faults, Array]:
-        tests = checks(model)
-        if isinstance(options.tightening, AbstractAtKnots):
-            tests = tests | options.tightening.checks(model)
+        tests = checks(model) | options.tightening.checks(model)
         tests["`rtol` must be between 1e-10 and 1."] = (options.rtol >= 1e-10) & (options.rtol <= 1)
         tests["`max_steps` must be positive."] = options.max_steps > 0
         if options.smoothing is not None:
@@ -199,19 +195,14 @@ def _finish(
     result, count = outcome.result, knot_count(model, options, cap)
     solved = (result == RESULTS.successful) | (result == RESULTS.inaccurate)
     exists = solved | (result == RESULTS.not_unique)
-    parameters = model, tightening, _ = gated(
-        solved, (model, options.tightening, options.smoothing)
-    )
-    iterate, cost = gated(
-        solved, differentiable(_program, parameters, outcome.knots, outcome.optimum)
-    )
+    parameters = gated(solved, (model, options.tightening, options.smoothing))
+    model, tightening, _ = parameters
+    optimum = differentiable(_program, parameters, outcome.knots, outcome.optimum)
+    iterate, cost = gated(solved, optimum)
     iterate = jax.tree.map(lambda leaf: jnp.where(exists, leaf, 0), iterate)
     knots = gated(solved, _mesh.moving(model, outcome.knots))
     level = jnp.where(exists, outcome.state.level, 0)
-    if isinstance(tightening, AbstractAtKnots):
-        masses, loads = tightening.forces(model, knots, iterate, outcome.optimum)
-    else:
-        masses, loads = _masses(model, iterate, outcome), None
+    masses, loads = tightening.forces(model, knots, iterate, outcome.optimum)
     return Solution(
         jnp.where(exists, cost, jnp.inf),
         result,
@@ -240,24 +231,9 @@ def knot_count(model: Model, options: _Options, cap: int) -> int:
     return cap + _mesh.named_count(model) + 1
 
 
-def _masses(model: Model, iterate: Iterate, outcome: Outcome) -> dict[int, Array]:
-    found = {}
-    for group, duals, like in zip(
-        groups(model), iterate.duals, outcome.optimum.margins, strict=False
-    ):
-        mass = -jnp.sum(group.signs * unpack(duals, like).sum(-1), axis=1)
-        found |= {
-            bound.index: part for bound, part in zip(group.bounds, group.split(mass), strict=True)
-        }
-    return found
-
-
-def _multipliers(
-    model: Model, iterate: Iterate, masses: dict[int, Array], count: int
-) -> tuple[Array, ...]:
-    found = dict(
-        zip((pin.index for pin in model.pins), pin_prices(model, iterate.prices), strict=True)
-    )
+def _multipliers(model: Model, iterate: Iterate, masses: PerBound, count: int) -> tuple[Array, ...]:
+    prices = pin_prices(model, iterate.prices)
+    found = {pin.index: price for pin, price in zip(model.pins, prices, strict=True)}
     found |= {index: mass[: count - 1] for index, mass in masses.items()}
     return tuple(found[index] for index in range(len(found)))
 
@@ -279,11 +255,9 @@ def _trimmed(solution: Solution) -> Solution:
     count = int(solution.stats["intervals"])
 
     def cut(array: Array, length: int) -> Array:
-        return jax.device_put(
-            np.asarray(array)[:length], array.sharding if array.committed else None
-        )
+        device = array.sharding if array.committed else None
+        return jax.device_put(np.asarray(array)[:length], device)
 
     multipliers = tuple(cut(m, count) if m.ndim == 2 else m for m in solution.multipliers)
-    return dataclasses.replace(
-        solution, knots=cut(solution.knots, count + 1), multipliers=multipliers
-    )
+    knots = cut(solution.knots, count + 1)
+    return dataclasses.replace(solution, knots=knots, multipliers=multipliers)

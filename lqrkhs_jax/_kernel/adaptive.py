@@ -43,9 +43,8 @@ def adaptive_triples(step: Step, widths: Float[Array, " N"], tolerance: Array) -
     options = {"max_steps": MAX_STEPS, "kind": "bounded", "base": 256}
     start = zeros, longest, empty
     reached, _, total = eqxi.while_loop(lambda s: (s[0] < 1).any(), advance, start, **options)
-    return jax.tree.map(
-        lambda part: part * jnp.where(reached < 1, jnp.nan, 1)[:, None, None], total
-    )
+    poison = jnp.where(reached < 1, jnp.nan, 1)[:, None, None]
+    return jax.tree.map(lambda part: part * poison, total)
 
 
 def runge_kutta_step(generator: Callable[[Array], Array], n: int, has_cost: bool) -> Step:

@@ -6,6 +6,7 @@ plant with a late t_ref. Everything here is for use inside `precise` functions, 
 linear in the number of points, except for `gram` and a logarithmic factor in `covariances`.
 """
 
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -13,13 +14,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._linalg import matmul, matvec, reciprocal, symmetric, transpose
-from .._loops import kernel, scan
+from .._linalg import matmul, matvec, pivoted_inverse, reciprocal, symmetric, transpose
+from .._loops import scan
 from .._model.standard import Model
+from .._opaque import kernel
+from .anchor import Anchor
 from .flows import flows_across, ordering, unforced
 from .innovations import innovations
 from .riccati import sweep
-from .triples import Triple, inverse
+from .triples import Triple, propagate
 
 
 class Branch(NamedTuple):
@@ -51,16 +54,13 @@ class Chain(NamedTuple):
 
 
 def chain(
-    model: Model,
-    t_ref: Array | None,
-    J_ref: Array | None,
-    ts: Float[Array, " N"],
-    breaks: Float[Array, " b"] | None = None,
+    model: Model, anchor: Anchor, ts: Float[Array, " N"], breaks: Float[Array, " b"] | None = None
 ) -> Chain:
-    """`ts` lie in the horizon, in any order. `t_ref` and `J_ref` are as for `Kernel`.
+    """`ts` lie in the horizon, in any order.
 
     `breaks` are the model's by default. Those that are among `ts` may be left out.
     """
+    t_ref, J_ref = anchor
     plant, n = unforced(model.plant), model.plant.n
     breaks = model.break_times() if breaks is None else breaks
     start = model.t0 if t_ref is None else t_ref
@@ -85,7 +85,7 @@ def chain(
         branches = jax.vmap(branch)(*map(jnp.stack, zip(later, earlier, strict=True)))
     if J_ref is None:
         return Chain(jnp.zeros((n, n)), branches)
-    return Chain(symmetric(inverse(symmetric(J_ref) + branches.J[:, 0].sum(0))), branches)
+    return Chain(symmetric(pivoted_inverse(symmetric(J_ref) + branches.J[:, 0].sum(0))), branches)
 
 
 def diagonal(chain: Chain) -> Float[Array, "N n n"]:
@@ -126,12 +126,14 @@ def with_marked(
 
     def on(branch: Branch) -> Array:
         def outwards(block: Array, item: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-            block = jnp.where(item[0], item[2], matmul(item[1], block))
+            is_stop, F, variance = item
+            block = jnp.where(is_stop, variance, matmul(F, block))
             return block, block
 
         def inwards(leap: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
-            leap = jnp.where(item[0], jnp.eye(len(leap)), leap)
-            return matmul(leap, item[1]), leap
+            is_stop, F = item
+            leap = jnp.where(is_stop, jnp.eye(len(leap)), leap)
+            return matmul(leap, F), leap
 
         stops, zero = (marked & branch.owns)[branch.order], jnp.zeros(chain.root.shape)
         behind = scan(outwards, zero, (stops, branch.F, branch.variance))[1]
@@ -160,9 +162,7 @@ def gram(chain: Chain) -> Float[Array, "N N n n"]:
         below = (branch.rank[:, None] >= branch.rank)[..., None, None]
         return jnp.where(below, rows.transpose(0, 3, 1, 2), rows.transpose(3, 0, 2, 1))
 
-    sides = [
-        jax.tree.map(lambda x, k=k: x[k], chain.branches) for k in range(len(chain.branches.F))
-    ]
+    sides = [jax.tree.map(itemgetter(k), chain.branches) for k in range(len(chain.branches.F))]
     return sum(map(on, sides), _through_root(chain, (slice(None), None), None))
 
 
@@ -186,11 +186,7 @@ def respond(
     start = matvec(chain.root, at_root.sum(0))
 
     def push(branch: Branch, pulls: Array) -> Array:
-        def step(x: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
-            x = matvec(item[0], x) + item[1]
-            return x, x
-
-        return scan(step, start, (branch.F, matvec(branch.W, pulls)))[1]
+        return propagate(start, branch.F, matvec(branch.W, pulls))
 
     x = jax.vmap(push)(chain.branches, beyond + impulses)
     outward = beyond - matvec(chain.branches.J[:, 1:], x)

@@ -2,19 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from .._model.faults import Faults, checks, first_fault
+from .._model.faults import Checks, Faults, checks, first_fault, is_in_horizon
 from .._model.signals import Numbers, as_numbers
 from .._model.standard import Model
 from .._precision import is_traced, precise
 from .adaptive import MAX_STEPS
-
-Checks: TypeAlias = dict[str, Any]
 
 _NOT_FINITE = (
     "The result is not finite. Either it overflows, so shorten the horizon or give `Q` a weight on "
@@ -54,9 +52,8 @@ def as_array(name: str, value: Numbers) -> Numbers:
 
 def in_horizon(model: Model, name: str, t: Float[Array, "..."]) -> tuple[Array, Checks]:
     """`t` with any rounding beyond the horizon removed, and the check that there was no more."""
-    slack = 8 * model.epsilon * jnp.maximum(abs(model.t0), abs(model.t1))
-    within = (model.t0 - slack <= t) & (t <= model.t1 + slack)
-    return clamp(t, model.t0, model.t1), {f"`{name}` must lie in the horizon [t0, t1].": within}
+    check = {f"`{name}` must lie in the horizon [t0, t1].": is_in_horizon(model, t)}
+    return clamp(t, model.t0, model.t1), check
 
 
 def clamp(t: Array, low: Array, high: Array) -> Array:

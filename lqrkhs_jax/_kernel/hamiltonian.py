@@ -4,12 +4,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._linalg import matmul, symmetric, transpose
+from .._linalg import matmul, pivoted_inverse, spectral_radius, symmetric, transpose
 from .._model.signals import Signal
 from .._model.standard import Plant
-from .triples import Triple, inverse
-
-_SQUARINGS = 8
+from .triples import Triple
 
 
 def sample(signal: Signal, t: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -26,7 +24,7 @@ def inside(t: Array, start: Array, end: Array, epsilon: float) -> Array:
 
 def input_map(plant: Plant, t: Float[Array, "..."]) -> Float[Array, "... m n"]:
     """R⁻¹ Bᵀ, which takes the costate to the control."""
-    return matmul(inverse(symmetric(sample(plant.R, t))), transpose(sample(plant.B, t)))
+    return matmul(pivoted_inverse(symmetric(sample(plant.R, t))), transpose(sample(plant.B, t)))
 
 
 def coefficients(plant: Plant, t: Float[Array, "..."]) -> tuple[Array, Array, Array | None]:
@@ -63,11 +61,9 @@ def triple_of(propagator: Float[Array, "... rows 2d"], n: int, has_cost: bool) -
     d = propagator.shape[-1] // 2
     head, coupling = propagator[..., :n, :d], propagator[..., :n, d : d + n]
     if not has_cost:
-        F = head[..., :n]
-        return Triple(
-            F, symmetric(matmul(coupling, transpose(F))), f=head[..., n:] if d > n else None
-        )
-    back = inverse(propagator[..., d : d + n, d : d + n])
+        F, f = head[..., :n], head[..., n:] if d > n else None
+        return Triple(F, symmetric(matmul(coupling, transpose(F))), f=f)
+    back = pivoted_inverse(propagator[..., d : d + n, d : d + n])
     F, W = transpose(back), symmetric(matmul(coupling, back))
     cost = matmul(back, propagator[..., d : d + n, :d])
     H = symmetric(cost[..., :n])
@@ -81,19 +77,8 @@ def triple_of(propagator: Float[Array, "... rows 2d"], n: int, has_cost: bool) -
 
 
 def fastest_rate(matrix: Float[Array, "... d d"]) -> Float[Array, "..."]:
-    """The least norm that a change of units can give `matrix`, from slightly above.
-
-    That is the spectral radius of its absolute values, here the norm of a high power.
-    """
-
-    def square(state: tuple[Array, Array], share: Array) -> tuple[tuple[Array, Array], None]:
-        power, rate = state
-        norm = power.sum((-2, -1))
-        power = power / jnp.where(norm > 0, norm, 1)[..., None, None]
-        return (power @ power, rate * norm**share), None
-
-    start = abs(lax.stop_gradient(matrix)), jnp.ones(matrix.shape[:-2])
-    return lax.scan(square, start, 0.5 ** jnp.arange(_SQUARINGS + 1))[0][1]
+    """The least norm that a change of units can give `matrix`, from slightly above."""
+    return spectral_radius(abs(matrix))
 
 
 def _blocks(*corners: Array) -> Array:

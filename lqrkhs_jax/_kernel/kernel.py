@@ -1,7 +1,5 @@
 """The reproducing kernel of a plant's trajectories."""
 
-from typing import NamedTuple
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,27 +7,21 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._linalg import is_definite, matvec, symmetric
+from .._linalg import matvec, safe_sqrt, symmetric
+from .._model.faults import Checks
 from .._model.problem import Problem
 from .._model.signals import Numbers, Signal
 from .._model.standard import Model, Plant, constant, standardise
 from .._model.system import System
 from . import chain as markov
-from .checked import Checks, as_array, checked, clamp, in_horizon
+from .anchor import Anchor, as_anchor, resolved, state_weight
+from .checked import as_array, checked, clamp, in_horizon
 from .flows import flows_across
 from .hamiltonian import input_map
-from .riccati import state_weight
 from .trajectories import Trajectory, control, jet, running_product
 
 # The search for γ: how many peaks it follows, the samples for each, and how often it closes in.
 _PEAKS, _SAMPLES, _ZOOMS = 8, 129, 4
-
-
-class Anchor(NamedTuple):
-    """The term x(t_ref)ᵀ J_ref x(t_ref) of the norm."""
-
-    t_ref: Signal | None
-    J_ref: Signal | None
 
 
 class Kernel(eqx.Module):
@@ -53,15 +45,10 @@ class Kernel(eqx.Module):
         J_ref: Numbers = None,
         breaks: Numbers = (),
     ):
-        if t_ref is not None and J_ref is None:
-            raise ValueError(
-                "`t_ref` needs a positive definite `J_ref`. Give both, or omit `t_ref`."
-            )
+        self.anchor = as_anchor(t_ref, J_ref)
         self.model = standardise(Problem(system, t0, t1, breaks=breaks))
-        self.anchor = Anchor(
-            None if t_ref is None else _scalar("t_ref", t_ref),
-            None if J_ref is None else state_weight("J_ref", J_ref, self.model),
-        )
+        if J_ref is not None:
+            state_weight("J_ref", J_ref, self.model)
 
     def __call__(self, s: Numbers, t: Numbers) -> Float[Array, "*times n n"]:
         """K(s, t). Arrays of times broadcast against each other."""
@@ -91,7 +78,8 @@ class Kernel(eqx.Module):
         """
         ts = _vector(ts)
         values = self._per_time("values", values, ts)
-        return _gram_solve(self.model, self.anchor, ts, values, _scalar("ridge", ridge))
+        ridge = constant("ridge", as_array("ridge", ridge), (), "it is one number")
+        return _gram_solve(self.model, self.anchor, ts, values, ridge)
 
     def control(self, s: Numbers, t: Numbers, p: Numbers) -> Float[Array, "*times m"]:
         """The control at times `s` that generates K(·, t) p, or its sum over a vector of `t`.
@@ -126,16 +114,11 @@ class Kernel(eqx.Module):
 
     def norm(self, x: Trajectory, breaks: Numbers = ()) -> Float[Array, ""]:
         """‖x‖. Its derivative at zero is taken to be zero."""
-        square = self.inner(x, x, breaks)
-        return jnp.where(square <= 0, 0, jnp.sqrt(jnp.where(square <= 0, 1, square)))
+        return safe_sqrt(self.inner(x, x, breaks))
 
     def _per_time(self, name: str, value: Numbers, ts: Numbers) -> Signal:
         shape = (*np.shape(ts), self.model.plant.n)
         return constant(name, as_array(name, value), shape, "one entry for each time and state")
-
-
-def _scalar(name: str, value: Numbers) -> Signal:
-    return constant(name, as_array(name, value), (), "it is one number")
 
 
 def _vector(ts: Numbers) -> Numbers:
@@ -147,78 +130,69 @@ def _vector(ts: Numbers) -> Numbers:
     return ts
 
 
-def _anchor(model: Model, anchor: Anchor) -> tuple[Array | None, Array | None, Checks]:
-    t_ref, J_ref, own = None, None, {}
-    if anchor.t_ref is not None:
-        t_ref, own = in_horizon(model, "t_ref", anchor.t_ref.value)
-    if anchor.J_ref is not None:
-        J_ref = anchor.J_ref.value
-        own["`J_ref` must be positive definite."] = is_definite(J_ref)
-    return t_ref, J_ref, own
-
-
 def _chain(model: Model, anchor: Anchor, **times: Array) -> tuple[markov.Chain, Checks]:
     """The chain through all the named times, one array after another."""
-    t_ref, J_ref, own = _anchor(model, anchor)
+    anchor, checks = resolved(model, anchor)
     points = []
     for name, t in times.items():
         t, check = in_horizon(model, name, t)
-        points, own = [*points, t.ravel()], own | check
-    return markov.chain(model, t_ref, J_ref, jnp.concatenate(points)), own
+        points, checks = [*points, t.ravel()], checks | check
+    return markov.chain(model, anchor, jnp.concatenate(points)), checks
 
 
 @checked
 def _pairs(
     model: Model, anchor: Anchor, s: Array, t: Array, *, split: bool
 ) -> tuple[object, Checks]:
-    chain, own = _chain(model, anchor, s=s, t=t)
+    chain, checks = _chain(model, anchor, s=s, t=t)
     i, j = jnp.arange(s.size).reshape(s.shape), s.size + jnp.arange(t.size).reshape(t.shape)
     i, j = jnp.broadcast_arrays(i, j)
     parts = markov.covariances(chain, i.ravel(), j.ravel())
     K0, K1 = (part.reshape(i.shape + part.shape[1:]) for part in parts)
-    return ((K0, K1) if split else K0 + K1), own
+    return ((K0, K1) if split else K0 + K1), checks
 
 
 @checked
 def _gram(model: Model, anchor: Anchor, ts: Array) -> tuple[Array, Checks]:
-    chain, own = _chain(model, anchor, ts=ts)
-    return markov.gram(chain), own
+    chain, checks = _chain(model, anchor, ts=ts)
+    return markov.gram(chain), checks
 
 
 @checked
 def _gram_product(model: Model, anchor: Anchor, ts: Array, p: Signal) -> tuple[Array, Checks]:
-    chain, own = _chain(model, anchor, ts=ts)
-    own["`p` must be finite."] = jnp.isfinite(p.value)
-    return markov.respond(chain, p.value)[0], own
+    chain, checks = _chain(model, anchor, ts=ts)
+    checks["`p` must be finite."] = jnp.isfinite(p.value)
+    return markov.respond(chain, p.value)[0], checks
 
 
 @checked
 def _gram_solve(
     model: Model, anchor: Anchor, ts: Array, values: Signal, ridge: Signal
 ) -> tuple[Array, Checks]:
-    chain, own = _chain(model, anchor, ts=ts)
+    chain, checks = _chain(model, anchor, ts=ts)
     p, unexplained = markov.solve(chain, ts, values.value, ridge.value)
-    own["`values` must be finite."] = jnp.isfinite(values.value)
-    own["`ridge` must not be negative."] = ridge.value >= 0
+    checks["`values` must be finite."] = jnp.isfinite(values.value)
+    checks["`ridge` must not be negative."] = ridge.value >= 0
     allowed = max(1e-8, 30 * model.epsilon) * abs(values.value).max(0)
     complaint = "The Gram matrix is singular, and `values` is outside its range."
-    own[f"{complaint} Give a positive `ridge`."] = ~(abs(unexplained) > allowed)
-    return p, own
+    checks[f"{complaint} Give a positive `ridge`."] = ~(abs(unexplained) > allowed)
+    return p, checks
 
 
 @checked
 def _control(model: Model, anchor: Anchor, s: Array, t: Array, p: Signal) -> tuple[Array, Checks]:
-    chain, own = _chain(model, anchor, t=t, s=s)
-    own["`p` must be finite."] = jnp.isfinite(p.value)
+    chain, checks = _chain(model, anchor, t=t, s=s)
+    checks["`p` must be finite."] = jnp.isfinite(p.value)
     p_all, s_all = p.value.reshape(t.size, -1), s.ravel()
     x, costate = (v[t.size :] for v in markov.respond(chain, jnp.pad(p_all, ((0, s.size), (0, 0)))))
     # Just before t1 the costate has yet to make the jumps that end at zero.
     final = jnp.where(t.reshape(-1, 1) >= model.t1, p_all, 0).sum(0)
-    if anchor.t_ref is not None and anchor.J_ref is not None:
-        final -= jnp.where(anchor.t_ref.value >= model.t1, x @ symmetric(anchor.J_ref.value), 0)
+    t_ref, J_ref = resolved(model, anchor)[0]
+    if t_ref is not None and J_ref is not None:
+        final -= jnp.where(t_ref >= model.t1, x @ symmetric(J_ref), 0)
     costate = jnp.where(s_all[:, None] >= model.t1, final, costate)
     u = matvec(input_map(model.plant, s_all), costate)
-    return u.reshape(s.shape + u.shape[1:]), own
+    return u.reshape(s.shape + u.shape[1:]), checks
 
 
 @checked
@@ -235,13 +209,13 @@ def _open_loop(model: Model, s: Array, t: Array, *, gramian: bool) -> tuple[Arra
 
 @checked
 def _gamma(model: Model, anchor: Anchor) -> tuple[Array, Checks]:
-    t_ref, J_ref, own = _anchor(model, anchor)
-    t0, t1 = model.t0, model.t1
+    anchor, checks = resolved(model, anchor)
+    t0, t1, t_ref = model.t0, model.t1, anchor.t_ref
     kinks = clamp(jnp.append(model.break_times(), t0 if t_ref is None else t_ref), t0, t1)
 
     def spectra(shares: Array) -> tuple[Array, Array]:
         ts = jnp.concatenate([kinks, clamp(t0 + shares * (t1 - t0), t0, t1)])
-        blocks = markov.diagonal(markov.chain(model, t_ref, J_ref, ts))
+        blocks = markov.diagonal(markov.chain(model, anchor, ts))
         values, vectors = jnp.linalg.eigh(lax.stop_gradient(blocks))
         # Unlike the eigenvalue itself, this has a derivative where eigenvalues coincide.
         top = vectors[..., -1]
@@ -258,23 +232,23 @@ def _gamma(model: Model, anchor: Anchor) -> tuple[Array, Checks]:
         return (centres, 4 * radius / (_SAMPLES - 1)), largest[jnp.argmax(largest)]
 
     start = (jnp.arange(_PEAKS) + 0.5) / _PEAKS, jnp.asarray(0.5 / _PEAKS)
-    return jnp.sqrt(lax.scan(zoom, start, length=_ZOOMS)[1][-1]), own
+    return jnp.sqrt(lax.scan(zoom, start, length=_ZOOMS)[1][-1]), checks
 
 
 @checked
 def _recover_control(model: Model, x: Signal, t: Array) -> tuple[Array, Checks]:
-    t, own = in_horizon(model, "t", t)
-    return control(model.plant, t, x(t)), own
+    t, checks = in_horizon(model, "t", t)
+    return control(model.plant, t, x(t)), checks
 
 
 @checked
 def _inner(
     model: Model, anchor: Anchor, x: Signal, y: Signal | None, breaks: Array
 ) -> tuple[Array, Checks]:
-    t_ref, J_ref, own = _anchor(model, anchor)
+    (t_ref, J_ref), checks = resolved(model, anchor)
     y = x if y is None else y
     total = running_product(model, x, y, breaks)
     if J_ref is not None:
         t = model.t0 if t_ref is None else t_ref
         total += x(t)[0] @ symmetric(J_ref) @ y(t)[0]
-    return total, own
+    return total, checks

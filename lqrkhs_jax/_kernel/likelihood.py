@@ -6,11 +6,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
 from .._linalg import matmul, matvec
-from .._loops import kernel
-from .._model.observations import eliminate, weighted
+from .._model.faults import Checks
+from .._model.observations import split_weight, weighted
 from .._model.problem import Problem
 from .._model.standard import Model, Observations, standardise
-from .checked import Checks, checked, clamp
+from .._opaque import kernel
+from .checked import checked, clamp
 from .flows import flows, ordering
 from .innovations import innovations
 
@@ -49,14 +50,12 @@ def log_likelihood(problem: Problem) -> Float[Array, ""]:
 def _log_likelihood(model: Model) -> tuple[Float[Array, ""], Checks]:
     n, breaks = model.plant.n, model.break_times()
     width = max(target.C.shape[0] for target in model.observations)
-    groups, own = [], {}
+    groups, checks = [], {}
     for target in model.observations:
         *group, regular = _independent_rows(target, width)
         groups.append(group)
-        complaint = (
-            f"`{target.weight.name}` is an inverse covariance, and must be positive definite"
-        )
-        own[f"{complaint} apart from rows of zeros."] = regular
+        complaint = f"`{target.weight.name}` is an inverse covariance, and must be"
+        checks[f"{complaint} positive definite apart from rows of zeros."] = regular
     # A break is an event at which nothing is observed.
     groups.append([breaks, *(jnp.zeros((len(breaks), *x.shape[1:])) for x in groups[0][1:])])
     events = [jnp.concatenate(parts) for parts in zip(*groups, strict=True)]
@@ -70,8 +69,8 @@ def _log_likelihood(model: Model) -> tuple[Float[Array, ""], Checks]:
     mean = jnp.eye(n, n + 1, 1) if model.x0 is None else model.x0.value[:, None]
     deviance, determined = _deviance(mean, jnp.zeros((n, n)), steps, rows, values, noise)
     complaint = "The observations do not determine the free start."
-    own[f"{complaint} Give `x0`, or a `Target` at `t0`."] = determined > 0
-    return -(deviance + seen.sum() * np.log(2 * np.pi)) / 2, own
+    checks[f"{complaint} Give `x0`, or a `Target` at `t0`."] = determined > 0
+    return -(deviance + seen.sum() * np.log(2 * np.pi)) / 2, checks
 
 
 @jax.custom_jvp
@@ -105,7 +104,7 @@ def _summarise(
 def _independent_rows(target: Observations, width: int) -> tuple[Array, ...]:
     """Times; `width` rows, values and precisions with independent errors; whether those exist."""
     t, C, value, weight = weighted(target)
-    _, precision, mixing = eliminate(weight, jnp.ones(value.shape, bool))
+    _, precision, mixing = split_weight(weight, jnp.ones(value.shape, bool))
     regular = (precision > 0) == (jnp.diagonal(weight, axis1=1, axis2=2) > 0)
 
     def pad(x: Array) -> Array:

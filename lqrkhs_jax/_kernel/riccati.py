@@ -5,17 +5,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._linalg import is_definite, matmul, symmetric
+from .._linalg import is_definite, matmul, pivoted_inverse, symmetric
 from .._loops import scan
-from .._model.faults import is_semidefinite
+from .._model.faults import Checks, is_semidefinite
 from .._model.problem import Problem
 from .._model.signals import Numbers, Signal
-from .._model.standard import Model, constant, standardise
+from .._model.standard import Model, standardise
 from .._model.system import System
-from .checked import Checks, as_array, checked, in_horizon
+from .anchor import state_weight
+from .checked import as_array, checked, in_horizon
 from .flows import flows, ordering
 from .hamiltonian import input_map
-from .triples import Triple, close_loop, inverse
+from .triples import Triple, close_loop
 
 # A mode that Q does not see may grow within a triple until it swamps the others, whatever J_final
 # does to it. Stopping this often applies the feedback before that happens.
@@ -53,11 +54,6 @@ def riccati(
     return Riccati(model, state_weight("J_final", J_final, model))
 
 
-def state_weight(name: str, matrix: Numbers, model: Model) -> Signal:
-    n = model.plant.n
-    return constant(name, as_array(name, matrix), (n, n), f"`A` has {n} states")
-
-
 def sweep(triples: Triple, J_final: Float[Array, "n n"]) -> tuple[Array, Array, Array]:
     """F and W under the best feedback on each interval, and the cost-to-go J at its start."""
 
@@ -70,10 +66,9 @@ def sweep(triples: Triple, J_final: Float[Array, "n n"]) -> tuple[Array, Array, 
 
 @checked
 def _evaluate(model: Model, J_final: Signal, t: Array, *, quantity: str) -> tuple[Array, Checks]:
-    t, own = in_horizon(model, "t", t)
-    own["`J_final` must be finite and positive semidefinite."] = is_semidefinite(
-        J_final.value, model
-    )
+    t, checks = in_horizon(model, "t", t)
+    complaint = "`J_final` must be finite and positive semidefinite."
+    checks[complaint] = is_semidefinite(J_final.value, model)
     stops = model.t0 + (model.t1 - model.t0) * (np.arange(1, _STOPS) / _STOPS)
     breaks, _ = in_horizon(model, "breaks", model.break_times())
     times = jnp.concatenate([t.ravel(), stops, breaks])
@@ -82,8 +77,7 @@ def _evaluate(model: Model, J_final: Signal, t: Array, *, quantity: str) -> tupl
     _, _, J = sweep(flows(model.plant, knots[:-1], knots[1:]), symmetric(J_final.value))
     J = J[rank[: t.size]].reshape(t.shape + J.shape[1:])
     if quantity == "dual":
-        own["J(t) is singular, so it has no dual. Give a positive definite `J_final`."] = (
-            is_definite(J)
-        )
-        return symmetric(inverse(J)), own
-    return (matmul(input_map(model.plant, t), J) if quantity == "gain" else J), own
+        complaint = "J(t) is singular, so it has no dual. Give a positive definite `J_final`."
+        checks[complaint] = is_definite(J)
+        return symmetric(pivoted_inverse(J)), checks
+    return (matmul(input_map(model.plant, t), J) if quantity == "gain" else J), checks

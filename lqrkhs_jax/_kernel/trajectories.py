@@ -57,7 +57,6 @@ def running_product(model: Model, x: Signal, y: Signal, breaks: Array) -> Float[
     zero, one = (as_signal("", jnp.full((), v)).fitted((2, 2), "") for v in (0.0, 1.0))
     drift = as_signal("", lambda t: products(inside(t, model.t0, model.t1, epsilon)))
     breaks = join([breaks, model.break_times(), *jax.tree.leaves((x.breaks, y.breaks))])
-    total = flows_across(
-        Plant(zero, zero, None, one, drift), jnp.stack([model.t0, model.t1]), breaks
-    )
+    integrator = Plant(zero, zero, None, one, drift)
+    total = flows_across(integrator, jnp.stack([model.t0, model.t1]), breaks)
     return jnp.asarray(total.f)[0, 0, 0]

@@ -8,7 +8,7 @@ With the costate λ, for which u = R⁻¹ Bᵀ λ, the best path between the two
 
     y = F x + f + W λ(end),        λ(start) = Fᵀ λ(end) − H x + g.
 
-W may be singular: nothing here inverts it. Every function broadcasts over leading axes.
+W may be singular: nothing here inverts it. Leading axes broadcast, except in `propagate`.
 """
 
 from typing import Any, NamedTuple, cast
@@ -17,9 +17,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from .._linalg import matmul, symmetric, transpose
-
-_UNROLLED = 4
+from .._linalg import matmul, matvec, pivoted_inverse, symmetric, transpose
+from .._loops import scan, select
 
 
 class Triple(NamedTuple):
@@ -43,7 +42,7 @@ def empty_like(triple: Any) -> Triple:
 
 
 def choose(condition: Bool[Array, "..."], if_true: Triple, if_false: Triple) -> Triple:
-    return jax.tree.map(lambda a, b: jnp.where(condition[..., None, None], a, b), if_true, if_false)
+    return select(condition[..., None, None], if_true, if_false)
 
 
 def compose(first: Triple, second: Triple) -> Triple:
@@ -87,26 +86,18 @@ def junction(
     return x, costate - matmul(second.H, x)
 
 
-def inverse(matrix: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
-    """With partial pivoting. Tiny blocks stay elementwise, so that loops over them fuse."""
-    n = matrix.shape[-1]
-    if n > _UNROLLED:
-        return jnp.linalg.inv(matrix)
-    table = jnp.concatenate([matrix, jnp.broadcast_to(jnp.eye(n), matrix.shape)], -1)
-    index = jnp.arange(n)[:, None]
-    for j in range(n):
-        row, chosen = table[..., j : j + 1, :], j
-        displaced = row
-        for i in range(j + 1, n):
-            larger = abs(table[..., i : i + 1, j : j + 1]) > abs(row[..., j : j + 1])
-            row, chosen = (
-                jnp.where(larger, table[..., i : i + 1, :], row),
-                jnp.where(larger, i, chosen),
-            )
-        table, row = jnp.where(index == chosen, displaced, table), row / row[..., j : j + 1]
-        table = jnp.where(index == j, row, table - table[..., j : j + 1] * row)
-    return table[..., n:]
+def propagate(
+    start: Float[Array, " n"], F: Float[Array, "N n n"], pushes: Float[Array, "N n"] | None
+) -> Float[Array, "N n"]:
+    """The state after each step of x → F x + push."""
+
+    def step(x: Array, item: tuple[Array, Array | None]) -> tuple[Array, Array]:
+        F, push = item
+        x = matvec(F, x) if push is None else matvec(F, x) + push
+        return x, x
+
+    return scan(step, start, (F, pushes))[1]
 
 
 def _damping(W: Float[Array, "... n n"], H: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
-    return inverse(jnp.eye(W.shape[-1]) + matmul(W, H))
+    return pivoted_inverse(jnp.eye(W.shape[-1]) + matmul(W, H))

@@ -1,7 +1,6 @@
 """Checks on the values in a problem. They run inside compiled code, where values may be traced."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
@@ -15,6 +14,9 @@ from .standard import Convex, Model, signals_in
 
 NOT_FINITE = "has a NaN or an infinite value"
 _PROBES = 33
+
+Checks: TypeAlias = dict[str, Any]
+"""From each complaint to whether all is well."""
 
 
 class Faults(eqx.Module):
@@ -32,14 +34,13 @@ class Faults(eqx.Module):
         return self.messages[int(self.first)]
 
 
-def first_fault(checks: dict[str, Any]) -> Faults:
-    """`checks` maps each complaint to whether all is well."""
+def first_fault(checks: Checks) -> Faults:
     failed = ~jnp.stack([jnp.all(passed) for passed in checks.values()])
     return Faults(jnp.where(failed.any(), jnp.argmax(failed), -1), tuple(checks))
 
 
-def checks(model: Model) -> dict[str, Array]:
-    """What `first_fault` takes. Functions of time are checked at evenly spaced times."""
+def checks(model: Model) -> Checks:
+    """Functions of time are checked at evenly spaced times."""
     model = jax.lax.stop_gradient(model)
     t0, t1, plant = model.t0, model.t1, model.plant
     result = {
@@ -58,9 +59,8 @@ def checks(model: Model) -> dict[str, Array]:
         if isinstance(signal.source, Samples):
             in_order = jnp.diff(signal.source.ts) >= 0
             result[f"The `ts` of `{signal.name}` must increase. Sort the samples."] = in_order
-    result["`R` must be positive definite: every input needs a cost."] = is_definite(
-        values(plant.R)
-    )
+    complaint = "`R` must be positive definite: every input needs a cost."
+    result[complaint] = is_definite(values(plant.R))
     if plant.Q is not None:
         result["`Q` must be positive semidefinite."] = is_semidefinite(values(plant.Q), model)
 
@@ -90,12 +90,17 @@ def checks(model: Model) -> dict[str, Array]:
     for loss in model.losses:
         result[f"`costs[{loss.index}].fn` must be convex."] = _is_convex_at_start(loss, model)
 
-    slack = 8 * model.epsilon * jnp.maximum(abs(t0), abs(t1))
     events = [("constraints", pin) for pin in model.pins]
     for group, event in events + [("costs", cost) for cost in model.observations + model.losses]:
         complaint = f"The time of `{group}[{event.index}]` must lie in the horizon [t0, t1]."
-        result[complaint] = (t0 - slack <= event.t) & (event.t <= t1 + slack)
+        result[complaint] = is_in_horizon(model, event.t)
     return result
+
+
+def is_in_horizon(model: Model, t: Float[Array, "..."]) -> Bool[Array, "..."]:
+    """Up to the rounding of the caller's precision."""
+    slack = 8 * model.epsilon * jnp.maximum(abs(model.t0), abs(model.t1))
+    return (model.t0 - slack <= t) & (t <= model.t1 + slack)
 
 
 def _is_convex_at_start(loss: Convex, model: Model) -> Bool[Array, "..."]:
@@ -103,15 +108,13 @@ def _is_convex_at_start(loss: Convex, model: Model) -> Bool[Array, "..."]:
     start = jnp.zeros(model.plant.n) if model.x0 is None else model.x0.value
     x = jnp.tile(start, (jnp.size(loss.t), 1))
 
-    def at(fn: Callable[..., Array], x: Array, data: PyTree) -> Array:
-        curvature = jax.hessian(lambda x: fn(x, data))(x).reshape(x.size, x.size)
-        return is_semidefinite(curvature, model) | ~jnp.isfinite(fn(x, data) + curvature.sum())
+    def at(x: Array, data: PyTree) -> Array:
+        curvature = jax.hessian(lambda x: loss.fn(x, data))(x).reshape(x.size, x.size)
+        return is_semidefinite(curvature, model) | ~jnp.isfinite(loss.fn(x, data) + curvature.sum())
 
-    return (
-        at(loss.fn, x, None)
-        if loss.joint
-        else jax.vmap(lambda *a: at(loss.fn, *a))(x, loss.stacked_data)
-    )
+    if loss.joint:
+        return at(x, None)
+    return jax.vmap(at)(x, loss.stacked_data)
 
 
 def is_semidefinite(matrix: Float[Array, "... n n"], model: Model) -> Bool[Array, "..."]:

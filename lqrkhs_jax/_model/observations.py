@@ -24,12 +24,12 @@ def weighted(
     missing = jnp.isnan(value)
     weight = jnp.broadcast_to(symmetric(target.weight.value), (len(t), len(C), len(C)))
     if target.weight.given_shape and len(C) > 1:
-        weight, _, _ = eliminate(weight, missing)
+        weight, _, _ = split_weight(weight, missing)
     weight = jnp.where(missing[:, :, None] | missing[:, None, :], 0, weight)
     return t, C, jnp.where(missing, 0, value), weight
 
 
-def eliminate(
+def split_weight(
     weight: Float[Array, "N p p"], chosen: Bool[Array, "N p"]
 ) -> tuple[Float[Array, "N p p"], Float[Array, "N p"], Float[Array, "N p p"]]:
     """Splits a semidefinite weight into rest + Σ pivots[j] rows[j] rows[j]ᵀ over the chosen j."""

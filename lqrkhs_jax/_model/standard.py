@@ -132,13 +132,13 @@ def standardise(problem: Problem) -> Model:
     plant = _plant(system, problem.drift, problem.reference)
     n, m = plant.n, plant.m
     constraints, costs = list(enumerate(problem.constraints)), list(enumerate(problem.costs))
+    x0 = problem.x0
+    x0 = None if x0 is None else constant("x0", x0, (n,), "one entry for each state")
     return Model(
         plant,
         _time("t0", problem.t0),
         _time("t1", problem.t1),
-        None
-        if problem.x0 is None
-        else constant("x0", problem.x0, (n,), "one entry for each state"),
+        x0,
         problem.breaks,
         tuple(_limits(i, item, n, m) for i, item in constraints if isinstance(item, Bound)),
         tuple(_pin(i, item, n) for i, item in constraints if isinstance(item, Waypoint)),
@@ -203,15 +203,14 @@ def _limits(index: int, bound: Bound, n: int, m: int) -> Limits:
     rows = next(matrix for matrix in (C, D) if matrix is not None).shape[0]
     per_row = f"the bound has {rows} rows" + " (without `C` it is on the inputs)" * (C is None)
     during = bound.during and tuple(_time(f"{name}.during", t) for t in bound.during)
+    penalty = bound.penalty
     return Limits(
         C,
         None if D is None else D.fitted((rows, m), per_row),
         _optional(f"{name}.lower", bound.lower, (rows,), per_row),
         _optional(f"{name}.upper", bound.upper, (rows,), per_row),
         during and (during[0], during[1]),
-        None
-        if bound.penalty is None
-        else constant(f"{name}.penalty", bound.penalty, (rows,), per_row),
+        None if penalty is None else constant(f"{name}.penalty", penalty, (rows,), per_row),
         rows,
         index,
     )

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .._conic import start
+from .._conic.implicit import Optimum
 from .._conic.program import Iterate, Program
-from .._kernel.checked import Checks, as_array, in_horizon
-from .._kernel.riccati import state_weight
-from .._linalg import is_definite
+from .._kernel.anchor import Anchor, as_anchor, resolved, state_weight
+from .._kernel.checked import as_array, in_horizon
 from .._mesh import Knots
+from .._model.faults import Checks
 from .._model.signals import Numbers
 from .._model.standard import Model
 from .._results import RESULTS, first_of
@@ -44,14 +45,7 @@ class Ball(AbstractAtKnots):
         J_ref: Numbers = None,
         centres: Numbers | Sequence[Numbers] = None,
     ):
-        if t_ref is not None and J_ref is None:
-            raise ValueError(
-                "`t_ref` needs a positive definite `J_ref`. Give both, or omit `t_ref`."
-            )
-        self.t_ref = None if t_ref is None else as_array("t_ref", t_ref)
-        self.J_ref = None if J_ref is None else as_array("J_ref", J_ref)
-        if np.ndim(self.t_ref):
-            raise ValueError("`t_ref` must be one time.")
+        self.t_ref, self.J_ref = as_anchor(t_ref, J_ref)
         listed = isinstance(centres, list | tuple) and any(c is None or np.ndim(c) for c in centres)
         self.centres = tuple(map(_times, centres)) if listed else _times(centres)
 
@@ -72,25 +66,20 @@ class Ball(AbstractAtKnots):
         return dataclasses.replace(model, breaks=(model.breaks, self.t_ref, self.centres))
 
     def checks(self, model: Model) -> Checks:
-        (t_ref, J_ref), own = self.anchor(model), {}
-        if t_ref is not None:
-            own |= in_horizon(model, "t_ref", t_ref)[1]
-        if J_ref is not None:
-            own["`J_ref` must be positive definite."] = is_definite(J_ref)
+        checks = resolved(model, Anchor(self.t_ref, self.J_ref))[1]
         given = [centres for centres in self._centres(model) if centres is not None]
         if given:
-            own |= in_horizon(model, "centres", jnp.concatenate(given))[1]
-        return own
+            checks |= in_horizon(model, "centres", jnp.concatenate(given))[1]
+        return checks
 
-    def anchor(self, model: Model) -> tuple[Array | None, Array | None]:
-        J_ref = None if self.J_ref is None else state_weight("J_ref", self.J_ref, model).value
-        return self.t_ref, J_ref
+    def anchor(self, model: Model) -> Anchor:
+        return resolved(model, Anchor(self.t_ref, self.J_ref))[0]
 
     def fixes_mesh(self, model: Model) -> bool:
         return all(centres is not None for centres in self._centres(model))
 
     def decisions(self, model: Model) -> int:
-        squares = 1 + norm.weighs_states(model, *self.anchor(model)) if model.bounds else 0
+        squares = 1 + norm.weighs_states(model, self.anchor(model)) if model.bounds else 0
         return (1 + squares) * model.plant.n
 
     def damping(self, model: Model, iterate: Iterate) -> Float[Array, ""]:
@@ -112,46 +101,27 @@ class Ball(AbstractAtKnots):
         if not model.bounds:
             return Pointwise().program(model, knots, smoothing)
         plain = self.transcribe(model, closed(knots))
-        etas = rows.stacked(model, plain.tightened)[1]
-        parts = cone.with_cone(plain, self._squares(model, plain), etas)
+        parts = cone.with_cone(plain, self._squares(model, plain))
         return complete(model, plain.knots, parts, smoothing, cone.FREE)
 
     def attempt(self, model: Model, request: Request, previous: Float[Array, ""]) -> Outcome:
         if not model.bounds:
             return Pointwise().attempt(model, request, previous)
         plain = self.transcribe(model, request.knots)
-        squares, etas = self._squares(model, plain), rows.stacked(model, plain.tightened)[1]
+        squares = self._squares(model, plain)
         found = start.survey(for_solving(model, request, plain.stages))
         evident = rows.evident_conflict(model, found.sizes)
-        program = for_solving(model, request, cone.with_cone(plain, squares, etas), cone.FREE)
-        found = cone.with_cone_start(found, squares, etas)
+        program = for_solving(model, request, cone.with_cone(plain, squares), cone.FREE)
+        found = cone.with_cone_start(found, squares, plain.etas)
         outcome = optimise(model, request, program, found, evident.found | ~plain.resolved)
         outcome = self.with_cost(model, plain, program, outcome)
 
-        # The rows are checked with the norm itself, which z bounds only up to the solver's error.
-        iterate, cost, sizes, _ = optimum = outcome.optimum
-        v, x = iterate.w[:, : model.plant.n], self.states(model, iterate.w)
-        w, radius = jnp.concatenate([v, x], axis=1), squares.norm(v, x)
-        bare = {b.index: rows.at_knots(model, b, plain.knots, model.plant.n) for b in model.bounds}
-        bare = {i: row._replace(length=plain.tightened[i].length) for i, row in bare.items()}
-        safe, spent = jnp.array(True), jnp.zeros(())
-        groups = plain.stages.rows, rows.stacked(model, bare)[0], etas
-        for group, relaxed, eta, dual, size in zip(
-            *groups, row_duals(iterate, optimum), sizes.rows, strict=False
-        ):
-            slack, active = group.slack(w)[:, 0, :, 0] - eta * radius, group.active[:, 0]
-            if group.penalty is None:
-                safe &= jnp.all(~active | (slack >= -model.tolerance / 2 * size))
-            # Without the tightening this is a relaxation. By convexity it saves at most its work.
-            tightening = eta * radius + (group.limit - relaxed.limit)[:, 0, :, 0]
-            spent += jnp.sum(active * dual * jnp.where(relaxed.active[:, 0], tightening, size))
-        gap = outcome.gap + spent / jnp.maximum(abs(cost) - spent, 1e-2 * sizes.cost)
-
+        safe, excess = self._audit(model, plain, squares, outcome.optimum)
         result = outcome.result
         too_tight = (result == RESULTS.infeasible) | (result == RESULTS.successful) & ~safe
         too_tight |= (result == RESULTS.stalled) & ~safe
         # The kernel of an unstable plant may overflow although every stage is finite.
-        overflows = ~jnp.isfinite(squares.response.sum() + sum(eta.sum() for eta in etas))
+        overflows = ~jnp.isfinite(squares.response.sum() + sum(eta.sum() for eta in plain.etas))
         overflows &= jnp.isfinite(plain.stages.dynamics.sum())
         result = first_of(
             (~request.valid, RESULTS.invalid_input),
@@ -159,7 +129,29 @@ class Ball(AbstractAtKnots):
             (too_tight | overflows, RESULTS.mesh_too_coarse),
             otherwise=result,
         )
-        return outcome._replace(result=result, gap=gap, conflict=evident)
+        return outcome._replace(result=result, gap=outcome.gap + excess, conflict=evident)
+
+    def _audit(
+        self, model: Model, plain: Transcription, squares: norm.Squares, optimum: Optimum
+    ) -> tuple[Bool[Array, ""], Float[Array, ""]]:
+        """Whether the hard rows hold, and a bound on the relative cost of their margins."""
+        # The rows are checked with the norm itself, which z bounds only up to the solver's error.
+        iterate, cost, sizes, _ = optimum
+        v, x = iterate.w[:, : model.plant.n], self.states(model, iterate.w)
+        w, radius = jnp.concatenate([v, x], axis=1), squares.norm(v, x)
+        bare = {b.index: rows.at_knots(model, b, plain.knots, model.plant.n) for b in model.bounds}
+        bare = {i: row._replace(length=plain.tightened[i].length) for i, row in bare.items()}
+        safe, spent = jnp.array(True), jnp.zeros(())
+        groups = plain.stages.rows, rows.stacked(model, bare)[0], plain.etas
+        duals = row_duals(iterate, optimum)
+        for group, relaxed, eta, dual, size in zip(*groups, duals, sizes.rows, strict=False):
+            slack, active = group.slack(w)[:, 0, :, 0] - eta * radius, group.active[:, 0]
+            if group.penalty is None:
+                safe &= jnp.all(~active | (slack >= -model.tolerance / 2 * size))
+            # Without the tightening this is a relaxation. By convexity it saves at most its work.
+            tightening = eta * radius + (group.limit - relaxed.limit)[:, 0, :, 0]
+            spent += jnp.sum(active * dual * jnp.where(relaxed.active[:, 0], tightening, size))
+        return safe, spent / jnp.maximum(abs(cost) - spent, 1e-2 * sizes.cost)
 
     def _centres(self, model: Model) -> tuple[Array | None, ...]:
         centres = self.centres
@@ -167,7 +159,7 @@ class Ball(AbstractAtKnots):
 
     def _squares(self, model: Model, plain: Transcription) -> norm.Squares:
         anchor = self.anchor(model)
-        return norm.squares(model, model.plant, plain, anchor, norm.origin(model, anchor[1]))
+        return norm.squares(model, model.plant, plain, anchor, norm.origin(model, anchor.J_ref))
 
 
 def _times(centres: Numbers) -> Numbers:

@@ -13,20 +13,22 @@ from .. import _mesh
 from .._conic.implicit import Optimum
 from .._conic.lanes import unpack
 from .._conic.program import Iterate, Program, Unknowns, augmented
-from .._kernel.checked import Checks
+from .._kernel.anchor import Anchor
 from .._kernel.triples import Triple
 from .._linalg import matvec, transpose
-from .._loops import CHUNK, on_cpu, padded_length
+from .._loops import on_cpu, padded_length
 from .._mesh import Knots
 from .._model.standard import Limits, Model, Plant
 from .._results import RESULTS
 from .._tightening.assembly import Stages, assemble, barrier, event_cost, event_forces
-from .._tightening.base import AbstractTightening, Outcome, Request
+from .._tightening.base import AbstractTightening, Loads, Outcome, PerBound, Request
 from . import rows, stages
-from .rows import PerBound, Tightened
+from .rows import Tightened
 
 _FEWEST = 16
 _PER_TIME_CONSTANT = 0.5
+_FIRST_SHARE = 0.382
+"""Of the cap on intervals. Far from simple fractions, so that the two meshes share few knots."""
 _CLOSING = 2
 """Empty stages after t1. The first holds the rows of t1, and the second closes `Ball`'s cone."""
 
@@ -39,30 +41,16 @@ class Transcription(NamedTuple):
     roots: stages.Root
     stages: Stages
     tightened: dict[int, Tightened]
-    resolved: Bool[Array, ""] | bool = True  # whether every η and ceiling can be trusted
-
-
-class Loads(NamedTuple):
-    """The representer coefficients are `damping` × `pulls`, but for the anchor's own term."""
-
-    pulls: Float[Array, "stages n"]
-    damping: Float[Array, ""]
+    etas: tuple[Float[Array, "stages rows"], ...]  # for each group of `stages.rows`
+    resolved: Bool[Array, ""] | bool  # whether every η and ceiling can be trusted
 
 
 class AbstractAtKnots(AbstractTightening):
     """Imposes finitely many rows, which the representer theorem then solves without error."""
 
-    def named(self, model: Model) -> Model:
-        """`model` with the times that must be knots."""
-        return model
-
-    def checks(self, model: Model) -> Checks:
-        """On its own values, as `first_fault` takes them."""
-        return {}
-
-    def anchor(self, model: Model) -> tuple[Array | None, Array | None]:
-        """The t_ref and J_ref of its kernel."""
-        return None, None
+    def anchor(self, model: Model) -> Anchor:
+        """That of its kernel."""
+        return Anchor()
 
     def plant(self, model: Model) -> Plant:
         """Whose triples make the stages. Its states start with the model's."""
@@ -94,13 +82,12 @@ class AbstractAtKnots(AbstractTightening):
         triples, roots = stages.between(plant, knots)
         parts = stages.exact_stages(model, plant, knots, triples, roots)
         tightened, resolved = self.tighten(model, knots, parts.dynamics)
-        parts = parts._replace(
-            dynamics=parts.dynamics[:, : model.plant.n], rows=rows.stacked(model, tightened)[0]
-        )
-        return Transcription(knots, triples, roots, parts, tightened, resolved)
+        groups, etas = rows.stacked(model, tightened)
+        parts = parts._replace(dynamics=parts.dynamics[:, : model.plant.n], rows=groups)
+        return Transcription(knots, triples, roots, parts, tightened, etas, resolved)
 
     def find(self, model: Model, request: Request) -> Outcome:
-        """Without knots it tries a third of the cap on intervals, and then all of it."""
+        """Without knots it tries a part of the cap on intervals, and then all of it."""
         skeleton, most = request.knots, request.most
 
         def attempt(knots: Knots, previous: Array) -> Outcome:
@@ -125,8 +112,7 @@ class AbstractAtKnots(AbstractTightening):
             index, last = state
             solved = last.result == RESULTS.inaccurate
             previous = jnp.where(solved, last.optimum.cost, unknown)
-            # The two meshes share few knots, so they do not miss the same things.
-            outcome = on_mesh(jnp.where(index == 0, 0.382, 1.0), previous)
+            outcome = on_mesh(jnp.where(index == 0, _FIRST_SHARE, 1.0), previous)
             loose = ~(outcome.gap <= request.rtol) & (request.smoothing is None)
             loose &= outcome.result == RESULTS.successful
             result = RESULTS.where(loose, RESULTS.inaccurate, outcome.result)
@@ -203,8 +189,7 @@ def for_solving(
     """The same program, without what only derivatives need, and skipping its padding."""
     knots = request.knots
     program = complete(model, knots, parts._replace(ends=None), request.smoothing, free)
-    live = jnp.minimum(-(-(_mesh.count(knots) + _CLOSING) // CHUNK) * CHUNK, len(knots) - 1)
-    return dataclasses.replace(program, live=live if on_cpu() else None)
+    return dataclasses.replace(program, live=_mesh.live(knots, _CLOSING) if on_cpu() else None)
 
 
 def row_duals(iterate: Iterate, optimum: Optimum) -> list[Float[Array, "stages rows"]]:

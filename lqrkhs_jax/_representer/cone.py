@@ -21,10 +21,11 @@ from .base import Transcription
 from .norm import Squares
 
 FREE = (True, False)
+"""Which of the two added states has a free start."""
 
 
-def with_cone(plain: Transcription, squares: Squares, etas: tuple[Array, ...]) -> Stages:
-    parts, (count, extra) = plain.stages, squares.share.shape
+def with_cone(plain: Transcription, squares: Squares) -> Stages:
+    parts, etas, (count, extra) = plain.stages, plain.etas, squares.share.shape
     n = parts.dynamics.shape[1]
     unit = np.eye(2 * n + extra + 3)
     tau, z, total = unit[n : n + extra], unit[-3], unit[-2]

@@ -14,9 +14,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .. import _mesh
 from .._kernel import chain as markov
+from .._kernel.anchor import Anchor
 from .._kernel.flows import flows
 from .._kernel.hamiltonian import inside, sample
-from .._linalg import einsum, matmul, matvec, transpose
+from .._linalg import einsum, matmul, matvec, safe_sqrt, transpose
 from .._mesh import Knots
 from .._model.standard import Limits, Model, Plant
 from . import extrema, norm, rows, stages
@@ -45,16 +46,15 @@ class _Stretches(NamedTuple):
 
 
 def cover(
-    model: Model,
-    knots: Knots,
-    anchor: tuple[Array | None, Array | None],
-    centres: tuple[Array | None, ...],
+    model: Model, knots: Knots, anchor: Anchor, centres: tuple[Array | None, ...]
 ) -> tuple[dict[int, Tightened], Bool[Array, ""]]:
     """The rows of each bound, and whether the cells are short enough to follow the plant."""
-    chosen = [
-        None if own is None else jnp.sort(_mesh.knot_at(model, knots, clipped(model, bound, own)))
-        for bound, own in zip(model.bounds, centres, strict=True)
-    ]
+
+    def knots_of(bound: Limits, times: Array) -> Int[Array, " centres"]:
+        return jnp.sort(_mesh.knot_at(model, knots, jnp.clip(times, *rows.window(model, bound))))
+
+    pairs = zip(model.bounds, centres, strict=True)
+    chosen = [None if times is None else knots_of(bound, times) for bound, times in pairs]
     edges, resolved = _edges(model, knots)
     borders = [(knots[own[1:]] + knots[own[:-1]]) / 2 for own in chosen if own is not None]
     edges = jnp.sort(jnp.concatenate([edges, *borders])) if borders else edges
@@ -68,10 +68,6 @@ def cover(
             stretches = _stretches(knots, jnp.zeros_like(first).at[own].set(True), samples)
         result[bound.index] = _tightened(model, bound, knots, samples, stretches)
     return result, resolved
-
-
-def clipped(model: Model, bound: Limits, centres: Array) -> Array:
-    return jnp.clip(centres, *rows.window(model, bound))
 
 
 def _edges(model: Model, knots: Knots) -> tuple[Float[Array, " cells+1"], Bool[Array, ""]]:
@@ -93,17 +89,15 @@ def _edges(model: Model, knots: Knots) -> tuple[Float[Array, " cells+1"], Bool[A
     return edges, resolved.all()
 
 
-def _sample(
-    model: Model, knots: Knots, anchor: tuple[Array | None, Array | None], edges: Array
-) -> _Samples:
+def _sample(model: Model, knots: Knots, anchor: Anchor, edges: Array) -> _Samples:
     plant, inner = model.plant, extrema.NODES - 1
     t = edges[:-1, None] + jnp.diff(edges)[:, None] * extrema.shares()[:-1]
     t = jnp.append(t.ravel(), edges[-1])
     nodes = np.arange(extrema.NODES)[:, None] + inner * np.arange(len(edges) - 1)
     # Every break is a knot, and so already among the times.
-    chain = markov.chain(model, *anchor, t, breaks=jnp.zeros(0))
-    start = norm.origin(model, anchor[1])
-    if plant.drift is None and (plant.Q is None or anchor[1] is not None):
+    chain = markov.chain(model, anchor, t, breaks=jnp.zeros(0))
+    start = norm.origin(model, anchor.J_ref)
+    if plant.drift is None and (plant.Q is None or anchor.J_ref is not None):
         response = matvec(chain.response, start)
     else:
         idle = Plant(plant.A, plant.B, None, plant.R, plant.drift)
@@ -121,9 +115,8 @@ def _stretches(knots: Knots, is_centre: Bool[Array, " stages"], samples: _Sample
     owner = jnp.where(later, after, before)
     centre = jnp.broadcast_to(samples.at_knots[owner], samples.nodes.shape)
     marked = jnp.zeros(len(samples.t), bool).at[samples.at_knots].max(is_centre)
-    blocks = markov.with_marked(
-        samples.chain, marked, jnp.asarray(samples.nodes.ravel()), centre.ravel()
-    )
+    nodes = jnp.asarray(samples.nodes.ravel())
+    blocks = markov.with_marked(samples.chain, marked, nodes, centre.ravel())
     return _Stretches(owner, blocks.reshape(centre.shape + blocks.shape[1:]))
 
 
@@ -158,7 +151,7 @@ def _tightened(
         for sign, excess in zip(sides, excesses, strict=True)
     }
     lengths = jnp.zeros(count).at[owner].add(covered * widths)
-    return Tightened(point.matrix, norm.safe_sqrt(square), ceilings, lengths)
+    return Tightened(point.matrix, safe_sqrt(square), ceilings, lengths)
 
 
 def _largest_by(

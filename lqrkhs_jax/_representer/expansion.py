@@ -9,8 +9,9 @@ from .._conic.program import Unknowns, augmented
 from .._linalg import matvec, symmetric
 from .._mesh import Knots
 from .._model.standard import Model
+from .._tightening.base import Loads
 from . import norm
-from .base import AbstractAtKnots, Loads, closed
+from .base import AbstractAtKnots, closed
 
 
 class Expansion(eqx.Module):

@@ -17,8 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .._kernel.checked import Checks, checked
+from .._kernel.checked import checked
 from .._linalg import matmul, matvec
+from .._model.faults import Checks
 from .._model.problem import Problem
 from .._model.signals import Signal
 from .._model.standard import Limits, Model, join, standardise

@@ -8,10 +8,10 @@ from jaxtyping import Array, Float
 
 from .. import _mesh
 from .._conic.program import augmented
+from .._kernel.anchor import Anchor
 from .._kernel.flows import flows
-from .._kernel.triples import Triple
-from .._linalg import matvec, symmetric, transpose
-from .._loops import scan
+from .._kernel.triples import Triple, propagate
+from .._linalg import matvec, safe_sqrt, symmetric, transpose
 from .._model.signals import as_signal
 from .._model.standard import Model, Plant
 from .base import Transcription
@@ -43,27 +43,19 @@ def origin(model: Model, J_ref: Array | None) -> Float[Array, " n"]:
 
 
 def uncontrolled(open_loop: Triple, start: Float[Array, " n"]) -> Float[Array, "N+1 n"]:
-    def step(x: Array, item: tuple[Array, Array | None]) -> tuple[Array, Array]:
-        x = matvec(item[0], x) + (0 if item[1] is None else item[1][:, 0])
-        return x, x
-
     n = len(start)
-    steps = open_loop.F[:, :n, :n], None if open_loop.f is None else open_loop.f[:, :n]
-    return jnp.concatenate([start[None], scan(step, start, steps)[1]])
+    pushes = None if open_loop.f is None else open_loop.f[:, :n, 0]
+    return jnp.concatenate([start[None], propagate(start, open_loop.F[:, :n, :n], pushes)])
 
 
-def weighs_states(model: Model, t_ref: Array | None, J_ref: Array | None) -> bool:
+def weighs_states(model: Model, anchor: Anchor) -> bool:
     """Whether x has squares of its own. A weight on a given start is only a constant."""
-    anchored = J_ref is not None and (t_ref is not None or model.x0 is None)
+    anchored = anchor.J_ref is not None and (anchor.t_ref is not None or model.x0 is None)
     return model.plant.Q is not None or anchored
 
 
 def squares(
-    model: Model,
-    plant: Plant,
-    plain: Transcription,
-    anchor: tuple[Array | None, Array | None],
-    start: Float[Array, " n"],
+    model: Model, plant: Plant, plain: Transcription, anchor: Anchor, start: Float[Array, " n"]
 ) -> Squares:
     """`plant` made the stages, and the uncontrolled response leaves from `start`."""
     (t_ref, J_ref), knots, n = anchor, plain.knots, model.plant.n
@@ -79,7 +71,7 @@ def squares(
     matrix = jnp.broadcast_to(np.eye(size, size + n + 1), (count, size, size + n + 1))
     matrix = matrix.at[..., -1].set(-idle)
     share = jnp.broadcast_to(spans[:, None], (count, size))
-    if weighs_states(model, t_ref, J_ref):
+    if weighs_states(model, anchor):
         if J_ref is not None:
             knot = 0 if t_ref is None else _mesh.knot_at(model, knots, t_ref)
             H, spans = H.at[knot].add(symmetric(J_ref)), spans.at[knot].add(1)
@@ -116,17 +108,11 @@ def _against_idling(plant: Plant, plain: Transcription, start: Array) -> tuple[A
     def cost(triples: Triple) -> Array:
         assert triples.H is not None
         pull = 0 if triples.g is None else 2 * triples.g[..., 0]
-        return jnp.sum(x * (matvec(triples.H, x) - pull)) + (
-            0 if triples.c is None else triples.c.sum()
-        )
+        constant = 0 if triples.c is None else triples.c.sum()
+        return jnp.sum(x * (matvec(triples.H, x) - pull)) + constant
 
     v = matvec(transpose(dual), end(open_loop) - end(plain.triples))
     # Where W is weakest, v is far smaller than the rounding error that this difference leaves.
     noise = matvec(transpose(abs(dual)), matvec(abs(open_loop.F), abs(x)) + abs(end(open_loop)))
     v = jnp.where(abs(v) < _NOISE * noise, 0, v)
     return response, v, jnp.maximum(cost(open_loop) - cost(plain.triples) - jnp.sum(v**2), 0)
-
-
-def safe_sqrt(square: Float[Array, "..."]) -> Float[Array, "..."]:
-    """With a derivative of zero at zero."""
-    return jnp.where(square <= 0, 0, jnp.sqrt(jnp.where(square <= 0, 1, square)))

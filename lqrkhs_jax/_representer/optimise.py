@@ -84,9 +84,8 @@ def optimise(
         )
         run = loop.minimise(scaled, last.iterate, stop)
         iterate, totals = run.iterate, run.totals
-        gap = (totals.gap * (program.barrier is None) + totals.imbalance / 100) / loop.yardstick(
-            scaled, totals
-        )
+        gap = totals.gap * (program.barrier is None) + totals.imbalance / 100
+        gap /= loop.yardstick(scaled, totals)
         # A run that stalls close to its goal has still found a good answer.
         nearly = (run.status == Status.STALLED) & (totals.infeasibility <= tolerance / 2)
         nearly &= (gap <= request.rtol / 10) & ((program.barrier is None) | (run.stride < 0.1))
@@ -115,20 +114,18 @@ def optimise(
             here = found._replace(w=iterate.w, repair=found.repair + level)
             fresh = start.warm(scaled, here, iterate.duals, level)
             iterate, done = select(jammed, fresh, iterate), done & ~jammed
-        state = select(first, warm.remember(knots, scaled, run), last.state)
-        steps, impossible = last.steps + run.steps, impossible & ~converged
         return _Phase(
-            last.number + 1,
-            iterate,
-            last.sizes,
-            sizes,
-            state,
-            steps,
-            status,
-            totals.cost,
-            gap,
-            impossible,
-            done,
+            number=last.number + 1,
+            iterate=iterate,
+            used=last.sizes,
+            sizes=sizes,
+            state=select(first, warm.remember(knots, scaled, run), last.state),
+            steps=last.steps + run.steps,
+            status=status,
+            cost=totals.cost,
+            gap=gap,
+            impossible=impossible & ~converged,
+            done=done,
         )
 
     sizes = _measured(program, None, found.sizes.cost, found.sizes)
@@ -140,9 +137,9 @@ def optimise(
     last = lax.while_loop(lambda phase: ~phase.done, phase, last)
 
     converged = last.status == Status.CONVERGED
-    unique = (
-        jnp.array(True) if model.x0 is not None else start.is_unique(scaled, found, last.iterate)
-    )
+    unique = jnp.array(True)
+    if model.x0 is None:
+        unique = start.is_unique(scaled, found, last.iterate)
     result = first_of(
         (~jnp.asarray(request.valid), RESULTS.invalid_input),
         (jnp.asarray(doomed), RESULTS.infeasible),

@@ -16,9 +16,6 @@ from .._model.standard import Limits, Model
 from .._tightening import conflict
 from .._tightening.rows import groups
 
-PerBound = dict[int, Float[Array, "... rows"]]
-"""By the bound's place in `constraints`."""
-
 
 class Tightened(NamedTuple):
     """One bound as  sign × matrix (w, 1) + η ‖x‖ ≤ ceilings[sign],  where sign is 1 or −1.

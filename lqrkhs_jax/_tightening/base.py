@@ -1,18 +1,22 @@
 """What `solve` asks of a tightening."""
 
 import abc
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import equinox as eqx
 from jaxtyping import Array, Bool, Float, Int
 
 from .._conic.implicit import Optimum
-from .._conic.program import Program, Unknowns
+from .._conic.program import Iterate, Program, Unknowns
 from .._mesh import Knots
+from .._model.faults import Checks
 from .._model.standard import Model
 from .._results import RESULTS
 from .conflict import Conflict
 from .warm import State
+
+PerBound: TypeAlias = dict[int, Float[Array, "... rows"]]
+"""By the bound's place in `constraints`."""
 
 
 class Request(NamedTuple):
@@ -41,12 +45,27 @@ class Outcome(NamedTuple):
     conflict: Conflict
 
 
+class Loads(NamedTuple):
+    """The representer coefficients are `damping` × `pulls`, but for the anchor's own term."""
+
+    pulls: Float[Array, "stages n"]
+    damping: Float[Array, ""]
+
+
 class AbstractTightening(eqx.Module):
-    """Except for `checked`, its methods run inside `precise` functions."""
+    """Except for `checked` and `named`, its methods run inside `precise` functions."""
 
     def checked(self, model: Model) -> "AbstractTightening":
         """Itself with only arrays as leaves. Raises if it does not suit `model`."""
         return self
+
+    def named(self, model: Model) -> Model:
+        """`model` with the times that must be knots."""
+        return model
+
+    def checks(self, model: Model) -> Checks:
+        """On its own values."""
+        return {}
 
     @abc.abstractmethod
     def find(self, model: Model, request: Request) -> Outcome:
@@ -55,6 +74,12 @@ class AbstractTightening(eqx.Module):
     @abc.abstractmethod
     def program(self, model: Model, knots: Knots, smoothing: Array | None) -> Program:
         """The program that `find` solved last, as a differentiable function."""
+
+    @abc.abstractmethod
+    def forces(
+        self, model: Model, knots: Knots, iterate: Iterate, optimum: Optimum
+    ) -> tuple[PerBound, Loads | None]:
+        """Each bound's signed mass by interval, and the loads on the representers if it has any."""
 
     @abc.abstractmethod
     def path(

@@ -6,13 +6,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .. import _mesh
-from .._conic.program import Program, Unknowns
+from .._conic.implicit import Optimum
+from .._conic.lanes import unpack
+from .._conic.program import Iterate, Program, Unknowns
 from .._linalg import matmul
 from .._mesh import Knots
 from .._model.standard import Model
 from . import flows, polynomials
 from .assembly import assemble, barrier
-from .base import AbstractTightening, Outcome, Request
+from .base import AbstractTightening, Outcome, PerBound, Request
+from .rows import groups
 from .search import search
 from .transcription import differentiable_stages
 
@@ -28,9 +31,17 @@ class Cones(AbstractTightening):
 
     def program(self, model: Model, knots: Knots, smoothing: Array | None) -> Program:
         stages = differentiable_stages(model, flows.between(model, knots, None))
-        return dataclasses.replace(
-            assemble(model, knots, stages), barrier=barrier(knots, smoothing)
-        )
+        program = assemble(model, knots, stages)
+        return dataclasses.replace(program, barrier=barrier(knots, smoothing))
+
+    def forces(
+        self, model: Model, knots: Knots, iterate: Iterate, optimum: Optimum
+    ) -> tuple[PerBound, None]:
+        masses = {}
+        for group, duals, like in zip(groups(model), iterate.duals, optimum.margins, strict=False):
+            mass = -jnp.sum(group.signs * unpack(duals, like).sum(-1), axis=1)
+            masses |= zip((bound.index for bound in group.bounds), group.split(mass), strict=True)
+        return masses, None
 
     def path(
         self, model: Model, knots: Knots, w: Unknowns, t: Float[Array, " times"], *, control: bool
@@ -44,14 +55,12 @@ class Cones(AbstractTightening):
             start, width, w, index = start[index], width[index], w[index], jnp.arange(len(t))
 
         def visit(carry: tuple[Array, Array], panel: flows.Panel, _: int) -> tuple[Array, Array]:
-            x = flows.trajectory(plant, panel, carry[0], w)[0]
-            series, (inside, local) = (
-                matmul(polynomials.to_chebyshev(), x)[index],
-                panel.locate(s, index),
-            )
-            return x[:, -1], jnp.where(
-                inside, polynomials.series(lambda j: series[:, j], local), carry[1]
-            )
+            first, found = carry
+            x = flows.trajectory(plant, panel, first, w)[0]
+            series = matmul(polynomials.to_chebyshev(), x)[index]
+            inside, local = panel.locate(s, index)
+            values = polynomials.series(lambda j: series[:, j], local)
+            return x[:, -1], jnp.where(inside, values, found)
 
         init = flows.first_states(plant, w), jnp.zeros((len(t), plant.n))
         return flows.differentiable_fold(visit, init, flows.spanning(model, start, width))[1]
