@@ -138,7 +138,6 @@ def refine(
 
     An interval that is cut in n is expected to keep 1 / n³ of its error.
     """
-
     roots, widths = jnp.sqrt(jnp.sqrt(errors)), jnp.diff(knots)
     # Cuts in proportion to the roots meet the goal with the fewest intervals.
     enough = jnp.cbrt(roots.sum() / goal)

@@ -19,7 +19,9 @@ from .program import Iterate, Unknowns
 
 PAUSE = 1e-3
 """The relative gap at which a trajectory has taken shape, and the iterate is still central."""
-_TO_BOUNDARY = 0.99
+_TO_BOUNDARY = 0.8, 0.99
+"""The share of the way to the cone's boundary that is taken by a blocked step, and by a full one."""
+_ALONG_A_RAY = 4
 
 
 class Status(IntEnum):
@@ -116,7 +118,6 @@ def _advance(scaled: Scaled, run: Run, residual: Residual) -> Run:
     centring = False if scaled.program.barrier is None else excess < goal
 
     def refine(_: int, last: tuple[Iterate, Array, Array]) -> tuple[Iterate, Array, Array]:
-
         bend = last[0] if centring is False else select(centring, none[0], last[0])
         step, approach, curvature = _direction(scaled, iterate, factor, residual, bend, last[2])
         length = 1 / jnp.maximum(approach, 1)
@@ -125,17 +126,33 @@ def _advance(scaled: Scaled, run: Run, residual: Residual) -> Run:
 
     none = jax.tree.map(jnp.zeros_like, iterate), jnp.zeros(()), jnp.zeros(())
     step, stride, _ = lax.fori_loop(0, 2 if groups else 1, refine, none)
-    length = 1 / jnp.maximum(stride / jnp.where(centring, 0.8, _TO_BOUNDARY), 1)
+    cautious, bold = _TO_BOUNDARY
+    share = cautious + jnp.where(centring, 0, bold - cautious) / jnp.maximum(stride, 1)
+    length = 1 / jnp.maximum(stride / share, 1)
     if scaled.program.losses:
         length, decrement = _damped(scaled, iterate.w, step.w, residual, length)
         decrement = jnp.sqrt(decrement / yardstick(scaled, run.totals))
         stride = decrement if scaled.program.barrier is None else jnp.maximum(stride, decrement)
     sound = jnp.isfinite(length + jnp.sum(step.w))
     return run._replace(
-        iterate=select(sound, newton.moved(iterate, step, length), iterate),
+        iterate=select(
+            sound, _stretched(scaled, run.totals, newton.moved(iterate, step, length)), iterate
+        ),
         status=jnp.where(sound, run.status, int(Status.STALLED)),
         steps=run.steps + 1,
         stride=stride,
+    )
+
+
+def _stretched(scaled: Scaled, totals: Totals, iterate: Iterate) -> Iterate:
+    """Lengthens multipliers that have become a ray, along which the regularisation lets them creep."""
+    lagrangian = totals.lagrangian
+    is_ray = (lagrangian > 100 * totals.magnitude + scaled.cost) & (totals.gap < 0.1 * lagrangian)
+    factor = jnp.where(is_ray, _ALONG_A_RAY, 1)
+    groups = zip(scaled.lanes, iterate.duals, strict=True)
+    duals = tuple(factor * dual if lanes.penalty is None else dual for lanes, dual in groups)
+    return Iterate(
+        iterate.w, factor * iterate.costate, factor * iterate.prices, duals, iterate.cones
     )
 
 

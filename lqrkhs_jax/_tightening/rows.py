@@ -26,6 +26,10 @@ class Group(NamedTuple):
         return 1 + any(b.lower is not None and b.upper is not None for b in self.bounds)
 
     @property
+    def rows(self) -> int:
+        return sum(bound.rows for bound in self.bounds)
+
+    @property
     def soft(self) -> bool:
         return self.bounds[0].penalty is not None
 
@@ -59,7 +63,7 @@ class Group(NamedTuple):
         self, name: str, t: Float[Array, "intervals times"]
     ) -> Bool[Array, "intervals rows"]:
         """Whether each row of C or D is ever other than zero."""
-        shape, matrix = (len(t), sum(bound.rows for bound in self.bounds)), self.matrix(name, t)
+        shape, matrix = (len(t), self.rows), self.matrix(name, t)
         if matrix is None:
             return jnp.zeros(shape, bool)
         return jnp.broadcast_to(jnp.any(matrix != 0, (1, 3) if matrix.ndim == 4 else 1), shape)

@@ -94,7 +94,9 @@ def search(model: Model, request: Request) -> Outcome:
         finer = knots
         if most is not None:
             refined = functools.partial(_refined, model, knots, tried, wanted, most)
-            finer = lax.cond(settled | relaxed, lambda: last.finer, refined)
+            # A relaxation that diverges shows where its proof falls short.
+            uninformative = relaxed & (tried.status != Status.DIVERGED)
+            finer = lax.cond(settled | retry | uninformative, lambda: last.finer, refined)
         again = seek_proof | retry
         done = settled | ~again & ((_mesh.count(finer) <= _mesh.count(knots)) | ~jnp.asarray(room))
         following = jnp.where(again, knots, finer)
@@ -110,9 +112,7 @@ def search(model: Model, request: Request) -> Outcome:
     zero, no = jnp.array(0), jnp.array(False)
     seed = Outcome(knots, None, RESULTS.invalid_input, zero, None, None, None)  # pyright: ignore[reportArgumentType]
     given = request.warm_start
-    shapes = [
-        (group.sides, sum(b.rows for b in group.bounds), COEFFICIENTS) for group in groups(model)
-    ]
+    shapes = [(group.sides, group.rows, COEFFICIENTS) for group in groups(model)]
     start = None if given is None and most is None else warm.moved(given, knots, shapes)
     first = _Round(zero, knots, no, knots, zero, start, seed, ~request.valid)
     # The loop's first state needs arrays shaped like a round's, so the round is traced just once.

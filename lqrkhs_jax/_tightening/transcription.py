@@ -15,7 +15,8 @@ from jaxtyping import Array, Bool, Float
 from .._conic.program import Rows
 from .._linalg import einsum, largest, matmul, stored, symmetric, transpose
 from .._loops import map_stages
-from .._model.standard import Model, Plant
+from .._mesh import resolution
+from .._model.standard import Model, Plant, join
 from . import flows, polynomials
 from .assembly import Stages
 from .flows import Intervals, Panel
@@ -152,6 +153,7 @@ def _averages(group: Group, panel: Panel, first: Array, last: Array) -> Array:
     """Linear densities between atoms at the two ends, or quadratic densities without atoms.
 
     An atom on an input, or on a fast state, calls for an impulse, which would spoil the bound.
+    Beside a waypoint it is allowed, since the waypoint's own multiplier may cancel it.
     """
     j, s, weights = (
         np.arange(COEFFICIENTS)[:, None],
@@ -165,6 +167,10 @@ def _averages(group: Group, panel: Panel, first: Array, last: Array) -> Array:
         return quadratic
     linear = 2 * weights * jnp.where(j < 3, 1 - s, s)
     with_atoms = jnp.where(j == 0, first, jnp.where(j == COEFFICIENTS - 1, last, linear))
-    on_input = group.involves("D", flows.whole(panel.intervals).times)
-    smooth = (panel.intervals.stiffness > 1)[:, None] | on_input
+    intervals = panel.intervals
+    on_input = group.involves("D", flows.whole(intervals).times)
+    ends = intervals.start[:, None] + intervals.width[:, None] * np.arange(2)
+    pins = join([pin.t for pin in group.model.pins])
+    pinned = jnp.any(abs(ends[..., None] - pins) <= 2 * resolution(group.model), (1, 2))
+    smooth = ((intervals.stiffness > 1) & ~pinned)[:, None] | on_input
     return jnp.where(smooth[..., None, None], quadratic, with_atoms)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 from .. import _mesh
 from .._conic import loop
 from .._conic.lanes import PerRow, unpack
-from .._conic.loop import Run
+from .._conic.loop import Run, Status
 from .._conic.newton import Scaled
 from .._linalg import matvec
 from .._mesh import Knots
@@ -90,7 +90,8 @@ def judge(
     roughness = gradient.last_mode + _jumps(model, knots, run.iterate.w)
     errors = jnp.clip(looseness + roughness, certain, likely)
     # An iterate that stopped early has a gap in each interval, which is no fault of the mesh.
-    errors = jnp.maximum(errors - 2 * jnp.clip(work + paid, 0, totals.gap), 0)
+    own_gap = jnp.where(run.status == Status.DIVERGED, 0, jnp.clip(work + paid, 0, totals.gap))
+    errors = jnp.maximum(errors - 2 * own_gap, 0)
 
     size = report.state_size.max(0)
     allowed = 3 * model.tolerance * size + 1e-300

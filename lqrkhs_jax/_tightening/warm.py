@@ -42,7 +42,7 @@ def resume(state: State | None, knots: Knots, scaled: Scaled, found: start.Surve
 
 
 def moved(state: State | None, knots: Knots, shapes: list[tuple[int, ...]]) -> State:
-    """Each interval takes the duals of the old one that holds its middle, or else the nearest."""
+    """Each interval blends the duals of the old one in which it starts, and of the next."""
     if state is None:
         return State(knots, tuple(jnp.zeros((len(knots) - 1, *s)) for s in shapes), jnp.zeros(()))
     if [dual.shape[1:] for dual in state.duals] != shapes:
@@ -50,9 +50,12 @@ def moved(state: State | None, knots: Knots, shapes: list[tuple[int, ...]]) -> S
             "`warm_start` comes from a problem with other bounds or another tightening. Pass the "
             "`state` of a like solve, or `initial_state(problem, knots)`."
         )
-    middles = knots[:-1] + jnp.diff(knots) / 2
-    source = jnp.clip(search(state.knots, middles) - 1, 0, count(state.knots) - 1)
-    return State(knots, tuple(dual[source] for dual in state.duals), state.level)
+    last, widths = count(state.knots) - 1, jnp.diff(knots)
+    source = jnp.clip(search(state.knots, knots[:-1], "right") - 1, 0, last)
+    overhang = jnp.clip((knots[1:] - state.knots[source + 1]) / (widths + 1e-300), 0, 1)
+    share, following = overhang[:, None, None, None], jnp.minimum(source + 1, last)
+    duals = tuple((1 - share) * dual[source] + share * dual[following] for dual in state.duals)
+    return State(knots, duals, state.level)
 
 
 def _unit(rows: Rows, knots: Knots) -> PerRow:
