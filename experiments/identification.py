@@ -4,6 +4,9 @@ The model is dx = (A x + B u) dt + noise, and the outputs are their values at re
 states. Each run must start at rest, that is, settled with no input. The fitted model then predicts
 a second run from its inputs alone.
 
+A and B are fitted first, to the open-loop response, and the noise levels afterwards. In a joint
+fit, A and B would bend to make up for whatever the model of the noise misses.
+
     python experiments/identification.py
     python experiments/identification.py --table fit.csv --test other.csv \\
         --time Time --inputs Q1 --outputs T1
@@ -71,8 +74,8 @@ def at_rest(run):
     return np.array([column[~np.isnan(column)][0] for column in run.outputs.T])
 
 
-def fit(run, states, process_noise=True, most_steps=300):
-    """The most likely model, and the misfit of each step."""
+def fit(run, states, method="staged"):
+    """The model, and the misfit of each step. `method` is "staged", "joint" or "noiseless"."""
     changes, p = run.outputs - at_rest(run), run.outputs.shape[1]
     # The optimiser works in units in which the data are of order one.
     period = run.t[-1] / np.sqrt(len(run.t))
@@ -85,7 +88,7 @@ def fit(run, states, process_noise=True, most_steps=300):
         return Model(
             size[:, None] * free.A / size / period,
             size[:, None] * free.B / input_size / period,
-            process_noise * size * abs(free.process_noise) / np.sqrt(period),
+            size * abs(free.process_noise) / np.sqrt(period),
             size[:p] * jnp.exp(free.sensor_noise),
         )
 
@@ -100,34 +103,54 @@ def fit(run, states, process_noise=True, most_steps=300):
         )
         return -lq.log_likelihood(problem) / len(run.t)
 
-    optimiser = optax.lbfgs(memory_size=30)
-
-    @jax.jit
-    def step(free, state):
-        value, grad = optax.value_and_grad_from_state(misfit)(free, state=state)
-        updates, state = optimiser.update(
-            grad, state, free, value=value, grad=grad, value_fn=misfit
-        )
-        return optax.apply_updates(free, updates), state, value
-
+    descend = minimiser(misfit)
     # A chain of lags, so that the outputs feel every hidden state from the start.
-    free = Model(
+    guess = Model(
         np.eye(states, k=1) / 2 - np.eye(states),
         np.full((states, len(input_size)), 0.1),
         np.full(states, 0.3),
         np.full(p, -1.0),
     )
-    # NumPy arrays have no weak types, whose change would compile the step a second time.
-    state, history = jax.device_get(optimiser.init(free)), []
-    for _ in (bar := trange(most_steps, desc="Fitting")):
-        free, state, value = jax.device_get(step(free, state))
-        history.append(float(value))
-        bar.set_postfix(misfit=history[-1], refresh=False)
-        if len(history) > 3 and history[-4] - history[-1] < 1e-7:
-            break
+    if method == "joint":
+        free, history = descend(guess)
     else:
-        print(f"The fit had not settled after {most_steps} steps. Try fewer --states.")
+        free, history = descend(guess._replace(process_noise=np.zeros(states)), "process_noise")
+    if method == "staged":
+        free, more = descend(free._replace(process_noise=guess.process_noise), "A", "B")
+        history += more
     return Model(*map(np.asarray, model_of(free))), history
+
+
+def minimiser(misfit, most_steps=300):
+    """L-BFGS over a `Model`, which compiles once whichever of its fields are held."""
+    optimiser = optax.lbfgs(memory_size=30)
+
+    @jax.jit
+    def step(free, state, is_held):
+        def value_fn(trial):
+            return misfit(jax.tree.map(jnp.where, is_held, free, trial))
+
+        value, grad = optax.value_and_grad_from_state(value_fn)(free, state=state)
+        updates, state = optimiser.update(
+            grad, state, free, value=value, grad=grad, value_fn=value_fn
+        )
+        return optax.apply_updates(free, updates), state, value
+
+    def descend(free, *held):
+        is_held = Model(*(name in held for name in Model._fields))
+        # NumPy arrays have no weak types, whose change would compile the step a second time.
+        state, history = jax.device_get(optimiser.init(free)), []
+        for _ in (bar := trange(most_steps, desc="Fitting")):
+            free, state, value = jax.device_get(step(free, state, is_held))
+            history.append(float(value))
+            bar.set_postfix(misfit=history[-1], refresh=False)
+            if len(history) > 3 and history[-4] - history[-1] < 1e-7:
+                break
+        else:
+            print(f"The fit had not settled after {most_steps} steps. Try fewer --states.")
+        return free, history
+
+    return descend
 
 
 def predict(model, run):
@@ -164,11 +187,13 @@ def arguments():
     parser.add_argument("--inputs", nargs="+", help="the columns of known inputs")
     parser.add_argument("--outputs", nargs="+", help="the columns of measurements")
     parser.add_argument("--states", type=int, default=2, help="at least one for each output")
-    parser.add_argument(
-        "--no-process-noise",
-        action="store_true",
-        help="blame the sensors for all error, which aims the fit at open-loop prediction",
-    )
+    methods = parser.add_mutually_exclusive_group()
+    for flag, method, purpose in [
+        ("--joint", "joint", "fit everything at once, which suits predicting the next reading"),
+        ("--no-process-noise", "noiseless", "blame the sensors for all error"),
+    ]:
+        methods.add_argument(flag, action="store_const", dest="method", const=method, help=purpose)
+    parser.set_defaults(method="staged")
     parser.add_argument("--separator", default=",", help=r"between columns; '\t' for tabs")
     parser.add_argument("--decimal", default=".", help="the decimal mark")
     parser.add_argument("--skip-rows", type=int, default=0, help="lines above the header")
@@ -196,7 +221,7 @@ def main():
     options = arguments()
     try:
         runs = load(options)
-        model, history = fit(runs["fitted run"], options.states, not options.no_process_noise)
+        model, history = fit(runs["fitted run"], options.states, options.method)
     except ValueError as error:
         raise SystemExit(str(error)) from None
 
