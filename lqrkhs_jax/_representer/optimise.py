@@ -108,7 +108,8 @@ def optimise(
             done = converged | impossible | (run.steps >= left)
             done |= (status != Status.EXHAUSTED) & (last.number + 1 >= _PHASES)
         if program.barrier is not None:
-            # Centring can jam a piece against its cone. A start from the same duals frees it.
+            # Centring jams a piece against its cone in about one of a hundred solves with `Ball`.
+            # A start from the same duals frees it.
             jammed = (status == Status.STALLED) & (last.number + 1 < _RESTARTS)
             level = totals.gap / scaled.order
             here = found._replace(w=iterate.w, repair=found.repair + level)
