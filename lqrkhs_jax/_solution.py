@@ -1,7 +1,6 @@
 """What a solve returns."""
 
 import functools
-import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypedDict
@@ -16,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 from ._conic.program import Unknowns
 from ._mesh import Knots, resolution
 from ._model.faults import Faults
+from ._model.linearise import AbstractSolution
 from ._model.signals import as_numbers
 from ._model.standard import Model
 from ._precision import is_traced, precise
@@ -26,6 +26,8 @@ from ._tightening.base import AbstractTightening, Loads
 from ._tightening.conflict import Conflict
 from ._tightening.warm import State
 from ._traces import Trace, describe, sample_times, traces
+
+_BLOCKS = (64, 256, 1024, 4096, 16384)
 
 
 class Stats(TypedDict):
@@ -45,7 +47,7 @@ class Path(eqx.Module):
     loads: Loads | None = None
 
 
-class Solution(eqx.Module):
+class Solution(AbstractSolution):
     """The result of `solve`, or a batch of them.
 
     `multipliers[i]` belongs to `constraints[i]`. A waypoint has a vector. A bound has a mass for
@@ -164,15 +166,17 @@ def each_member(fn: Callable[..., PyTree], path: Path, *args: PyTree) -> PyTree:
 
 
 def _at(path: Path, t: Any, *, control: bool) -> Array:
-    """Outside any transformation, arrays of times are padded to a few lengths, to compile less."""
+    """Outside any transformation, times go in blocks of a few lengths, to compile less."""
     if np.ndim(t) == 0 or np.size(t) == 0 or is_traced((path, t)):
         return _evaluate(path, t, control=control)
-    length = max(64, 4 ** math.ceil(math.log(t.size, 4)))
-    values = _evaluate(path, np.resize(np.asarray(t), length), control=control)
+    length = next((length for length in _BLOCKS if length >= t.size), _BLOCKS[-1])
+    blocks = np.resize(np.asarray(t), (-(-t.size // length), length))
+    values = [_evaluate(path, blocks[0], control=control)]
     if is_traced(values):
         return _evaluate(path, t, control=control)
-    kept = np.asarray(values)[..., : t.size, :]
-    return jax.device_put(kept.reshape(*path.exists.shape, *t.shape, values.shape[-1]))
+    values += [_evaluate(path, block, control=control) for block in blocks[1:]]
+    kept = np.concatenate(values, axis=-2)[..., : t.size, :]
+    return jax.device_put(kept.reshape(*path.exists.shape, *t.shape, kept.shape[-1]))
 
 
 @functools.partial(precise, fuse=True)

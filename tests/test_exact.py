@@ -33,6 +33,19 @@ def test_steering_follows_the_gramian():
     assert_allclose(solution.multipliers[0], -2 * p, rtol=1e-8)
 
 
+def test_linearising_about_a_solution_errs_to_second_order():
+    def plant(t, x, u):
+        return jnp.stack([x[1], u[0] * jnp.cos(x[0]) - x[0] ** 3])
+
+    solution = steer(MASS, PUSH, [0, 0], [1, 0])
+    system, drift = lq.linearise(plant, solution.x, solution.u)
+    for t in (0.0, 0.31, 0.72, 1.0):
+        x, u = np.array([3 * t**2 - 2 * t**3, 6 * t - 6 * t**2]), np.array([6 - 12 * t])
+        assert_allclose(system.A(t)[1, 0], -u[0] * np.sin(x[0]) - 3 * x[0] ** 2, atol=2e-3)
+        assert_allclose(system.A(t) @ x + system.B(t) @ u + drift(t), plant(t, x, u), atol=1e-7)
+    assert_allclose(np.unique(system.A.breaks)[[0, -1]], [0, 1])
+
+
 @pytest.mark.parametrize(
     "A, x0, goal, t1, cost",
     [

@@ -4,12 +4,21 @@ from collections.abc import Callable
 from typing import Any
 
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from .signals import Timed, as_numbers
+from .signals import Piecewise, Samples, Timed, as_numbers
 from .system import System
+
+_SAMPLES = 64
+
+
+class AbstractSolution(eqx.Module):
+    """What `linearise` needs to know of the owner of an `x` or `u` that it should sample."""
+
+    knots: eqx.AbstractVar[Float[Array, " knots"]]
 
 
 def linearise(
@@ -22,12 +31,13 @@ def linearise(
 ) -> tuple[System, Timed]:
     """The `System` and `drift` with A x + B u + drift ≈ f(t, x, u) near the given `x` and `u`.
 
-    Each of those is a vector, or a cheap function of time, such as `Samples` of a solution. The
-    model is in the plant's own coordinates, not in deviations. It is constant if they are and `f`
-    ignores time. Otherwise list their jumps and kinks in the problem's `breaks`. `Q`, `R` and the
-    labels go to `System`.
+    Each of those is a vector, a cheap function of time, or a solution's `x` or `u`, which is
+    sampled at 64 times along its mesh. The model is in the plant's own coordinates, not in
+    deviations. It is constant if they are and `f` ignores time. List the jumps and kinks of any
+    other function in the problem's `breaks`. `Q`, `R` and the labels go to `System`.
     """
-    state, control = _of_time("x", x), _of_time("u", u)
+    x_times, u_times = _along_mesh(x), _along_mesh(u)
+    state, control = _of_time("x", x, x_times), _of_time("u", u, u_times)
 
     def rate(t: Array, x: Array, u: Array) -> Array:
         value = jnp.atleast_1d(jnp.asarray(f(t, x, u)))
@@ -42,12 +52,32 @@ def linearise(
 
     if _uses_time(expansion):
         A, B, drift = (lambda t, i=i: expansion(t)[i] for i in range(3))
+        if sampled := [times for times in (x_times, u_times) if times is not None]:
+            A = Piecewise(A, jnp.concatenate(sampled))
     else:
         A, B, drift = expansion(jnp.zeros(()))
     return System(A, B, Q, R, **labels), drift
 
 
-def _of_time(name: str, value: Timed) -> Callable[[Array], Float[Array, " size"]]:
+def _along_mesh(value: Timed) -> Float[Array, " samples"] | None:
+    """Where to sample the method of a solution, or None for any other `value`.
+
+    Evaluating it exactly would put each earlier model inside the next, and compile all of them at
+    every use of A. A fixed number of samples also lets each iteration reuse the compiled solver.
+    """
+    owner = getattr(value, "__self__", None)
+    if not isinstance(owner, AbstractSolution) or owner.knots.ndim != 1:
+        return None
+    knots = owner.knots
+    places = jnp.linspace(0, 1, _SAMPLES) * jnp.sum(knots < knots[-1])
+    return jnp.interp(places, jnp.arange(len(knots)), knots)
+
+
+def _of_time(
+    name: str, value: Timed, times: Array | None
+) -> Callable[[Array], Float[Array, " size"]]:
+    if times is not None:
+        value = Samples(times, value(times))
     value = value.evaluate if isinstance(value, diffrax.AbstractPath) else as_numbers(name, value)
 
     def vector(t: Array) -> Array:

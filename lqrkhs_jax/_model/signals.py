@@ -67,6 +67,16 @@ class Samples(eqx.Module):
         return values[before] + share * rise
 
 
+class Piecewise(eqx.Module):
+    """A function of time that declares its own `breaks`."""
+
+    fn: Callable[[Array], Numbers]
+    breaks: Float[Array, " breaks"]
+
+    def __call__(self, t: Array) -> Numbers:
+        return self.fn(t)
+
+
 class Signal(eqx.Module):
     """A `Timed` argument with a known shape, for use inside `precise` functions."""
 
@@ -125,7 +135,7 @@ def as_signal(name: str, value: Timed) -> Signal:
                 "times, and one value for each along the first axis."
             )
         return Signal(value, value.ts, name, shape[1:], shape[1:])
-    breaks = None
+    breaks = value.breaks if isinstance(value, Piecewise) else None
     if isinstance(value, diffrax.AbstractPath):
         has_knots = isinstance(value, diffrax.LinearInterpolation | diffrax.CubicInterpolation)
         value, breaks = value.evaluate, value.ts if has_knots else None
