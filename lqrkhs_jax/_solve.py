@@ -204,19 +204,19 @@ def _finish(
     level = jnp.where(exists, outcome.state.level, 0)
     masses, loads = tightening.forces(model, knots, iterate, outcome.optimum)
     return Solution(
-        jnp.where(exists, cost, jnp.inf),
-        result,
-        knots[:count],
-        _multipliers(model, iterate, masses, count),
-        Stats(
+        cost=jnp.where(exists, cost, jnp.inf),
+        result=result,
+        knots=knots[:count],
+        multipliers=_multipliers(model, iterate, masses, count),
+        stats=Stats(
             steps=outcome.steps,
             intervals=_mesh.count(knots),
             gap=jnp.where(exists, outcome.gap, jnp.inf),
         ),
-        dataclasses.replace(outcome.state, level=level),
-        Path(model, tightening, knots, iterate.w, exists, loads),
-        faults,
-        outcome.conflict,
+        state=dataclasses.replace(outcome.state, level=level),
+        path=Path(model, tightening, knots, iterate.w, exists, loads),
+        faults=faults,
+        conflict=outcome.conflict,
     )
 
 

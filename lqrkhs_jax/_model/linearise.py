@@ -76,7 +76,7 @@ def _along_mesh(value: Timed) -> Float[Array, " samples"] | None:
 def _of_time(
     name: str, value: Timed, times: Array | None
 ) -> Callable[[Array], Float[Array, " size"]]:
-    if times is not None:
+    if callable(value) and times is not None:
         value = Samples(times, value(times))
     value = value.evaluate if isinstance(value, diffrax.AbstractPath) else as_numbers(name, value)
 
