@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import equinox as eqx
@@ -25,8 +26,7 @@ from ._solve import DEFAULT_INTERVALS, checked, knot_count, prepare, raise_if_fa
 
 _CHUNK_BYTES = {True: 2**29, False: 2**33}
 """For each device, on a CPU and elsewhere."""
-_MOST_LOOPS = 4
-"""Each loop that shares a CPU's cores is compiled separately."""
+_FEWEST_PER_THREAD = 8
 
 
 def solve_batch(
@@ -55,31 +55,36 @@ def solve_batch(
     varying, shared, cap = _split(problems, in_axes, options)
     size, devices = len(jax.tree.leaves(varying)[0]), len(jax.devices())
     model, prepared = eqx.combine(jax.tree.map(lambda x: x[0], varying), shared)
-    affordable = devices * max(
-        _CHUNK_BYTES[on_cpu()] // bytes_needed(model, knot_count(model, prepared, cap)), 1
-    )
-    chunks = -(-size // (chunk_size or affordable))
+    traced = is_traced((varying, shared, jax.device_put(0)))
+    # XLA runs a loop on one core, and the calls of one thread in turn.
+    threads = (os.cpu_count() or 1) if on_cpu() and devices == 1 and not traced else 1
+    threads = max(min(threads, size // _FEWEST_PER_THREAD), 1)
+    each = bytes_needed(model, knot_count(model, prepared, cap))
+    affordable = devices * max(_CHUNK_BYTES[on_cpu()] // (threads * each), 1)
+    chunks = -(-size // (affordable if chunk_size is None else max(chunk_size // threads, 1)))
     if progress and chunk_size is None:
         chunks = max(chunks, min(20, size // 64))
-    length = -(-size // chunks)
-    loops = min(_MOST_LOOPS, (os.cpu_count() or 1) // devices, length // 64) if on_cpu() else 1
-    sweep = functools.partial(_sweep, cap=cap, loops=max(loops, 1))
+    length = -(-size // (chunks + -chunks % threads))
+    sweep = functools.partial(_sweep, cap=cap)
 
-    if is_traced((varying, shared, jax.device_put(0))):
-        blocks = chunked(_padded(varying, chunks * length), length)
+    if traced:
+        blocks = chunked(_padded(varying, size + -size % length), length)
         solutions = unchunked(lax.map(lambda block: sweep(block, shared), blocks))
         solutions = solutions[:size]
         return checked(solutions) if throw else solutions
 
+    def solved(start: int) -> Solution:
+        block = jax.tree.map(lambda x: x[start : start + length], varying)
+        part, count = sweep(_padded(block, length), shared), min(length, size - start)
+        part = part if count == length else part[:count]
+        used = padded_length(int(part.stats["intervals"].max()))
+        return part if prepared.knots is not None else _resized(part, used)
+
     parts = []
     with tqdm(total=size, disable=not progress, unit="problem") as bar:
-        for start in range(0, size, length):
-            block = jax.tree.map(lambda x, start=start: x[start : start + length], varying)
-            part, count = sweep(_padded(block, length), shared), min(length, size - start)
-            part = part if count == length else part[:count]
-            used = padded_length(int(part.stats["intervals"].max()))
-            parts.append(part if prepared.knots is not None else _resized(part, used))
-            bar.update(count)
+        for part in _in_threads(solved, range(0, size, length), threads):
+            parts.append(part)
+            bar.update(len(part.cost))
     if prepared.knots is None:
         longest = max(part.path.w.shape[1] for part in parts)
         parts = [_resized(part, longest) for part in parts]
@@ -168,14 +173,15 @@ def _axes(problems: Problem, in_axes: PyTree) -> list[int | None]:
     return axes
 
 
-@functools.partial(jax.jit, static_argnames=("cap", "loops"))
-def _sweep(varying: PyTree, shared: PyTree, *, cap: int, loops: int) -> Solution:
+@functools.partial(jax.jit, static_argnames="cap")
+def _sweep(varying: PyTree, shared: PyTree, *, cap: int) -> Solution:
     def on_device(varying: PyTree, shared: PyTree) -> Solution:
-        members = jax.vmap(lambda member: solve_prepared(*eqx.combine(member, shared), cap=cap))
-        return _side_by_side(members, varying, loops)
+        return jax.vmap(lambda member: solve_prepared(*eqx.combine(member, shared), cap=cap))(
+            varying
+        )
 
     size, mesh = len(jax.tree.leaves(varying)[0]), Mesh(np.array(jax.devices()), ("members",))
-    varying = _padded(varying, size + -size % (mesh.size * loops))
+    varying = _padded(varying, size + -size % mesh.size)
     if mesh.size == 1:
         return on_device(varying, shared)[:size]
     split, whole = PartitionSpec("members"), PartitionSpec()
@@ -185,10 +191,19 @@ def _sweep(varying: PyTree, shared: PyTree, *, cap: int, loops: int) -> Solution
     return lax.with_sharding_constraint(spread(varying, shared), NamedSharding(mesh, whole))[:size]
 
 
-def _side_by_side(fn: Callable[[PyTree], PyTree], batch: PyTree, loops: int) -> PyTree:
-    """Independent calls, which XLA runs on different cores. Each takes every so-many-th member."""
-    results = [fn(jax.tree.map(lambda x, i=i: x[i::loops], batch)) for i in range(loops)]
-    return unchunked(jax.tree.map(lambda *leaves: jnp.stack(leaves, axis=1), *results))
+def _in_threads(fn: Callable[[int], PyTree], items: range, threads: int) -> Iterator[PyTree]:
+    """`map`, under the caller's precision and device, which JAX sets for each thread alone."""
+    x64, device = jax.enable_x64.value, jax.default_device.value
+
+    def call(item: int) -> PyTree:
+        with jax.enable_x64(x64), jax.default_device(device):
+            return fn(item)
+
+    if threads == 1:
+        yield from map(fn, items)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        yield from pool.map(call, items)
 
 
 def _padded(batch: PyTree, size: int) -> PyTree:

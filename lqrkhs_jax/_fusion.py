@@ -68,15 +68,22 @@ def _runs(equations: Sequence[Any]) -> list[tuple[bool, list[Any]]]:
     """Consecutive equations, and whether one function can hold them."""
     runs, length = [], 0
     for eqn in equations:
-        # A function would copy a whole buffer that it is handed, to update one slice of it.
-        size, updates = _size(eqn), eqn.primitive.name == "dynamic_update_slice"
-        is_inline = size <= _LONGEST_RUN and not updates and _is_inline(eqn)
+        size = _size(eqn)
+        is_inline = size <= _LONGEST_RUN and not _updates(eqn) and _is_inline(eqn)
+
         if not runs or runs[-1][0] != is_inline or length + size > _LONGEST_RUN:
             runs.append((is_inline, []))
             length = 0
         runs[-1][1].append(eqn)
         length += size
     return runs
+
+
+def _updates(eqn: Any) -> bool:
+    """A function would copy a whole buffer that it is handed, to update one slice of it."""
+    if eqn.primitive.name == "jit" and len(inner := eqn.params["jaxpr"].eqns) <= _SHORTEST_RUN:
+        return any(map(_updates, inner))
+    return eqn.primitive.name == "dynamic_update_slice"
 
 
 def _size(eqn: Any) -> int:

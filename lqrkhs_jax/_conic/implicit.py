@@ -130,7 +130,7 @@ def _at_an_end(
     """Whether a slack is tangent to zero at an end of its interval, and then the diagonal of S.
 
     Such a contact can slide into the next interval, which the cones of this one cannot show. With
-    coefficients b₀, b₁, b₂ from that end and degree k, the least slack is b₀ − k b₁² / ((k − 1) 2 b₂).
+    degree k and coefficients b₀, b₁, b₂ from that end, its least is b₀ − k b₁² / (2 (k − 1) b₂).
     """
     if cone.soft or cone.coefficients < 5 or lanes.barrier is not None:
         return jnp.zeros(dual.shape[1], bool), dual

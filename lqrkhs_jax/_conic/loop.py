@@ -20,7 +20,7 @@ from .program import Iterate, Unknowns
 PAUSE = 1e-3
 """The relative gap at which a trajectory has taken shape, and the iterate is still central."""
 _TO_BOUNDARY = 0.8, 0.99
-"""The share of the way to the cone's boundary that is taken by a blocked step, and by a full one."""
+"""How much of the way to the boundary a blocked step goes, and a full one."""
 _ALONG_A_RAY = 4
 
 
@@ -145,7 +145,9 @@ def _advance(scaled: Scaled, run: Run, residual: Residual) -> Run:
 
 
 def _stretched(scaled: Scaled, totals: Totals, iterate: Iterate) -> Iterate:
-    """Lengthens multipliers that have become a ray, along which the regularisation lets them creep."""
+    """Lengthens multipliers that have become a ray, along which they would only creep."""
+    if not scaled.lanes:
+        return iterate
     lagrangian = totals.lagrangian
     is_ray = (lagrangian > 100 * totals.magnitude + scaled.cost) & (totals.gap < 0.1 * lagrangian)
     factor = jnp.where(is_ray, _ALONG_A_RAY, 1)
