@@ -154,7 +154,7 @@ def sizes():
     sol = lq.solve(problem)
     calls = {
         "eager solve": lambda: lq.solve(problem),
-        "jitted solve": lambda: solve(problem),
+        "jitted solve": functools.partial(jax.jit(lambda p: lq.solve(p, throw=False)), problem),
         "x at 100,000 times": functools.partial(sol.x, jnp.linspace(0, 1, 100_000)),
         "certify": lambda: lq.certify(sol),
         "50 states, 10 inputs": functools.partial(lq.solve, large()),

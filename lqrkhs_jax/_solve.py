@@ -84,14 +84,16 @@ def solve(
     frozen = model, options
     if is_traced(frozen):
         frozen = lax.stop_gradient(frozen)
-    cap = chosen or DEFAULT_INTERVALS
-    outcome, faults, cramped = _find(*frozen, cap=cap)
+
+    def within(cap: int) -> tuple[Solution, Array]:
+        outcome, faults, cramped = _find(*frozen, cap=cap)
+        return _finish(model, options._replace(warm_start=None), outcome, faults, cap=cap), cramped
+
+    solution, cramped = within(chosen or DEFAULT_INTERVALS)
     may_grow = knots is None and not chosen and not is_traced(cramped)
-    for larger in _LARGER_CAPS:
-        if may_grow and np.asarray(cramped) and bytes_needed(model, larger) <= LIMIT:
-            cap = larger
-            outcome, faults, cramped = _find(*frozen, cap=cap)
-    solution = _finish(model, options._replace(warm_start=None), outcome, faults, cap=cap)
+    for cap in _LARGER_CAPS:
+        if may_grow and np.asarray(cramped) and bytes_needed(model, cap) <= LIMIT:
+            solution, cramped = within(cap)
     if is_traced(solution.result):
         return checked(solution) if throw else solution
     raise_if_failed(solution, throw=throw)
@@ -254,10 +256,8 @@ def raise_if_failed(solution: Solution, *, throw: bool) -> None:
 def _trimmed(solution: Solution) -> Solution:
     count = int(solution.stats["intervals"])
 
-    def cut(array: Array, length: int) -> Array:
-        device = array.sharding if array.committed else None
-        return jax.device_put(np.asarray(array)[:length], device)
-
-    multipliers = tuple(cut(m, count) if m.ndim == 2 else m for m in solution.multipliers)
-    knots = cut(solution.knots, count + 1)
+    knots = np.asarray(solution.knots)[: count + 1]
+    multipliers = tuple(np.asarray(m)[:count] if m.ndim == 2 else m for m in solution.multipliers)
+    device = solution.cost.sharding if solution.cost.committed else None
+    knots, multipliers = jax.device_put((knots, multipliers), device)
     return dataclasses.replace(solution, knots=knots, multipliers=multipliers)
