@@ -1,8 +1,8 @@
 """Times the solver beside the fastest peer at equal accuracy, and at large sizes.
 
-    python experiments/benchmark.py [race] [sizes] [sweeps]
+    python experiments/benchmark.py [race] [layers] [sizes] [sweeps]
 
-`race` needs the `peers` extra. Each figure is the least time over repeated calls.
+`race` and `layers` need the `peers` extra. Each figure is the least time over repeated calls.
 """
 
 import functools
@@ -21,7 +21,7 @@ from problems import GRAVITY, bryson_denham
 
 import lqrkhs_jax as lq
 
-BATCH = 256
+BATCH, LAYER_BATCH = 256, 32
 
 
 def box(n, m, states, inputs):
@@ -96,8 +96,8 @@ def sweep(problems, knots):
     return lq.solve_batch(problems, in_axes=["x0"], knots=knots).cost
 
 
-def fastest_peer(problem, optimum):
-    """On the coarsest grid where its cost is within 1e-4 and its bounds hold to 1e-6 throughout."""
+def accurate_grid(problem, optimum):
+    """The coarsest on which a peer's cost is within 1e-4 and its bounds hold to 1e-6."""
     case = peers.Case(problem)
     for steps in (base * 2**power for power in range(9) for base in (32, 48)):
         grid = peers.transcribe(case, steps)
@@ -105,6 +105,11 @@ def fastest_peer(problem, optimum):
         close = abs(plan.cost / optimum - 1) <= 1e-4
         if close and peers.true_violation(case, grid, plan.controls, plan.states, 8) <= 1e-6:
             break
+    return grid
+
+
+def fastest_peer(grid):
+
     backends = [functools.partial(peers.piqp, kkt=k) for k in ("sparse_ldlt", "sparse_multistage")]
     times = []
     for peer in (*backends, peers.hpipm, peers.clarabel):
@@ -120,7 +125,10 @@ def race():
         start = time.perf_counter()
         cost, _, knots = jax.block_until_ready(solve(problem))
         compiling, knots = time.perf_counter() - start, jnp.unique(knots)
-        peer, known = fastest_peer(problem, float(cost)), seconds(solve, problem, knots)
+        peer, known = (
+            fastest_peer(accurate_grid(problem, float(cost))),
+            seconds(solve, problem, knots),
+        )
         each = seconds(sweep, copies(problem, BATCH), knots) / BATCH
         rows.append(
             {
@@ -138,6 +146,27 @@ def race():
         "geometric mean",
         {key: np.exp(np.mean([np.log(row[key]) for row in rows])) for key in rows[0]},
     )
+
+
+def layers():
+    """The value and the gradient of a trajectory loss, for each of a batch of starts."""
+    for problem in (servo, crane, platoon):
+        name, problem = problem.__name__, jax.device_put(problem())
+        cost, _, knots = solve(problem)
+        grid, knots = accurate_grid(problem, float(cost)), jnp.unique(knots)
+        peer, stride = peers.moreau(grid), (len(grid.times) - 1) // 8
+
+        def ours(x0, problem=problem, knots=knots):
+            return jnp.sum(solve(eqx.tree_at(lambda p: p.x0, problem, x0), knots)[1] ** 2)
+
+        def theirs(x0, peer=peer, stride=stride):
+            return jnp.sum(peer(x0)[::stride] ** 2)
+
+        starts = copies(problem, LAYER_BATCH).x0
+        runs = [jax.jit(jax.vmap(jax.value_and_grad(loss))) for loss in (ours, theirs)]
+        np.testing.assert_allclose(*(run(starts)[0] for run in runs), rtol=1e-2)
+        own, other = (1e3 * seconds(run, starts) / LAYER_BATCH for run in runs)
+        show(name, {"Moreau ms": other, "our ms": own, "speed-up": other / own})
 
 
 def sizes():
@@ -183,6 +212,6 @@ def show(name, figures):
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores")
-    parts = {"sweeps": sweeps, "race": race, "sizes": sizes}
+    parts = {"sweeps": sweeps, "race": race, "layers": layers, "sizes": sizes}
     for part in sys.argv[1:] or parts:
         parts[part]()

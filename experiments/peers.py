@@ -225,14 +225,12 @@ def clarabel(problem: Transcription, tolerance: float = 1e-8) -> Solve:
     from clarabel import DefaultSettings, DefaultSolver, NonnegativeConeT, SolverStatus, ZeroConeT
 
     qp = _flatten(problem)
-    limit = np.r_[qp.e, qp.upper, -qp.lower]
-    finite = np.isfinite(limit)
-    matrix = sparse.vstack([qp.E, qp.G, -qp.G], format="csr")[finite].tocsc()
-    cones = [ZeroConeT(len(qp.e)), NonnegativeConeT(finite.sum() - len(qp.e))]
+    matrix, limit = _one_sided(qp)
+    cones = [ZeroConeT(len(qp.e)), NonnegativeConeT(len(limit) - len(qp.e))]
     settings = DefaultSettings()
     settings.verbose = False
     settings.tol_feas = settings.tol_gap_abs = settings.tol_gap_rel = tolerance
-    solver = DefaultSolver(sparse.triu(qp.P).tocsc(), qp.q, matrix, limit[finite], cones, settings)
+    solver = DefaultSolver(sparse.triu(qp.P).tocsc(), qp.q, matrix, limit, cones, settings)
 
     def solve() -> Plan:
         if (result := solver.solve()).status != SolverStatus.Solved:
@@ -240,6 +238,30 @@ def clarabel(problem: Transcription, tolerance: float = 1e-8) -> Solve:
         return qp.plan(result.obj_val, np.asarray(result.x))
 
     return solve
+
+
+def moreau(problem: Transcription) -> Callable[[Any], Any]:
+    """Moreau's differentiable JAX layer, from a start to the states at the nodes."""
+    import jax.numpy as jnp
+    from moreau import Cones
+    from moreau.jax import Solver
+
+    qp = _flatten(problem)
+    matrix, limit = _one_sided(qp)
+    matrix, P = matrix.tocsr(), qp.P.sorted_indices()
+    cones = Cones(num_zero_cones=len(qp.e), num_nonneg_cones=len(limit) - len(qp.e))
+    solver = Solver(
+        len(qp.q), len(limit), P.indptr, P.indices, matrix.indptr, matrix.indices, cones
+    )
+    data = [jnp.asarray(array) for array in (P.data, matrix.data, qp.q)]
+    return lambda x0: solver.solve(*data, jnp.concatenate([x0, limit[len(x0) :]])).x[qp.states]
+
+
+def _one_sided(qp: "_Flat") -> tuple[Any, Array]:
+    """The equalities, and then every finite limit as an upper one."""
+    limit = np.r_[qp.e, qp.upper, -qp.lower]
+    finite = np.isfinite(limit)
+    return sparse.vstack([qp.E, qp.G, -qp.G], format="csr")[finite].tocsc(), limit[finite]
 
 
 def _grid(case: Case, steps: int) -> Array:

@@ -46,6 +46,18 @@ def limits(problem):
     return rows.lower, rows.upper, window.upper
 
 
+def unbounded(problem, sol):
+    """The solution that lends its size to what rests at zero."""
+    lifted = [np.full_like(x, s * np.inf) for x, s in zip(limits(problem), (-1, 1, 1), strict=True)]
+    problem = eqx.tree_at(limits, problem, lifted)
+    free = lq.solve(problem, throw=False, **CAPPED)
+    if abs(free.cost / sol.cost - 1) > 1e-9:
+        return free
+    # Then it may be the waypoint that holds the whole trajectory at zero.
+    unpinned = eqx.tree_at(lambda p: p.constraints[2].C, problem, replace_fn=np.zeros_like)
+    return lq.solve(unpinned, throw=False, **CAPPED)
+
+
 def judge(drawn: Drawn, differentiate: bool = False) -> tuple[str, str]:
     """The verdict, which starts with "wrong" if a promise is broken, and details."""
     problem = drawn.problem
@@ -58,17 +70,8 @@ def judge(drawn: Drawn, differentiate: bool = False) -> tuple[str, str]:
         return "wrong infeasible" if drawn.feasible else "proved infeasible", ""
     if sol.result != lq.RESULTS.successful:
         return "unsolved" if drawn.feasible else "unproved", sol.message[:40]
-    free = None
-    if "on a bound" in drawn.labels:
-        lifted = [
-            np.full_like(x, np.inf * sign)
-            for x, sign in zip(limits(problem), (-1, 1, 1), strict=True)
-        ]
-        free = lq.solve(eqx.tree_at(limits, problem, lifted), throw=False, **CAPPED)
-    seen, finer = (
-        replay(problem, sol, free),
-        lq.solve(problem, rtol=RTOL / 10, throw=False, **CAPPED),
-    )
+    seen = replay(problem, sol, unbounded(problem, sol) if "on a bound" in drawn.labels else None)
+    finer = lq.solve(problem, rtol=RTOL / 10, throw=False, **CAPPED)
     excess, misreported = seen.cost / finer.cost - 1, abs(sol.cost / seen.cost - 1)
     kept = seen.violation <= VIOLATION and seen.defect <= DEFECT and misreported <= COST
     details = f"{seen}, excess {excess:.1e}, misreported {misreported:.1e}"
@@ -84,10 +87,8 @@ def main() -> int:
     jax.config.update("jax_enable_x64", True)
     totals = collections.Counter()
     for family, share in (list(FAMILIES.items())[i] for i in options.families):
-        tally, seeds = (
-            collections.Counter(),
-            range(options.first, options.first + round(share * options.count)),
-        )
+        tally = collections.Counter()
+        seeds = range(options.first, options.first + round(share * options.count))
         for seed in tqdm(seeds, disable=None, leave=False):
             drawn = draw(family, seed)
             verdict, details = judge(drawn, differentiate=True)
