@@ -125,10 +125,8 @@ def race():
         start = time.perf_counter()
         cost, _, knots = jax.block_until_ready(solve(problem))
         compiling, knots = time.perf_counter() - start, jnp.unique(knots)
-        peer, known = (
-            fastest_peer(accurate_grid(problem, float(cost))),
-            seconds(solve, problem, knots),
-        )
+        peer = fastest_peer(accurate_grid(problem, float(cost)))
+        known = seconds(solve, problem, knots)
         each = seconds(sweep, copies(problem, BATCH), knots) / BATCH
         rows.append(
             {

@@ -121,7 +121,7 @@ def either(
 
 
 def sequential_batches(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """`fn`, which on a CPU meets `vmap` by treating the members in turn, in one loop for each core.
+    """`fn`, which on a CPU meets `vmap` by treating the members in turn.
 
     A CPU gains little from the batch axis, and this way no member waits for a slower one. It has
     no derivative.

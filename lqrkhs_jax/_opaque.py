@@ -114,10 +114,8 @@ def _prune(wanted: list[bool], eqn: Any) -> tuple[list[bool], Any]:
 
 
 def _lower(context: Any, *args: Any, jaxpr: Any, fuse: bool, on_cpu: bool = False) -> Any:
-    plain, fused = (
-        functools.partial(_evaluate, jaxpr=jaxpr),
-        functools.partial(_fusion.evaluate, jaxpr, ()),
-    )
+    plain = functools.partial(_evaluate, jaxpr=jaxpr)
+    fused = functools.partial(_fusion.evaluate, jaxpr, ())
     with jax.enable_x64():
         return mlir.lower_fun(fused if fuse and on_cpu else plain)(context, *args)
 

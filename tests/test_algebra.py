@@ -8,7 +8,8 @@ import scipy.linalg
 
 from lqrkhs_jax._conic import riccati
 from lqrkhs_jax._conic.program import Program
-from lqrkhs_jax._linalg import einsum, inverse, is_definite
+from lqrkhs_jax._contraction import einsum
+from lqrkhs_jax._linalg import inverse, is_definite
 from lqrkhs_jax._opaque import kernel
 
 

@@ -46,6 +46,12 @@ def test_a_layer_just_before_an_event_on_a_stiff_arc():
     assert stress.judge(draw(FAMILY, 391))[0] == "solved"
 
 
+def test_a_waypoint_just_outside_a_bound_is_proved_infeasible():
+    for A in (INTEGRATOR, np.diag([-1.0, -1e5])):
+        problem = planar(A, [0, 0], upper=[np.inf, np.inf, 1.0], pin=([0, 1], 1.001))
+        assert lq.solve(problem, throw=False).result == lq.RESULTS.infeasible
+
+
 def test_a_peak_between_knots():
     problem = planar(2 * np.pi * np.array([[0, 1], [-1, 0]]), [0, 1], upper=[np.inf, 0.8, np.inf])
     sol = lq.solve(problem)

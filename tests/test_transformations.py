@@ -41,13 +41,13 @@ def test_gradient_of_a_scan_of_a_batch_with_failed_members(x64):
 
 
 def test_sweep_in_uneven_chunks():
-    floors = np.array([0.3, 0.45, 1.2, 0.6, 0.9])
-    options = {"in_axes": ["constraints[0].lower"], "chunk_size": 3}
+    floors = np.r_[0.3, 0.45, 1.2, np.linspace(0.5, 0.9, 14)]
+    options = {"in_axes": ["constraints[0].lower"], "chunk_size": 6}
     sols, fine = lq.solve_batch(descent(floors), throw=False, **options), floors < 1
     assert (np.asarray(sols.result == lq.RESULTS.successful) == fine).all()
     np.testing.assert_allclose(sols.cost[fine], least_cost(floors[fine]), rtol=1e-4)
     np.testing.assert_allclose(sols.x(0.2)[fine, 0], state(0.2, floors[fine]), rtol=1e-3)
-    with pytest.raises(lq.SolveError, match="1 of 5 problems failed, first number 2"):
+    with pytest.raises(lq.SolveError, match="1 of 17 problems failed, first number 2"):
         lq.solve_batch(descent(floors), **options)
     with pytest.raises(ValueError, match="`in_axes` names 'x1'"):
         lq.solve_batch(descent(floors), in_axes=["x1"])

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._linalg import stored
+from .._contraction import stored
 
 Stacked = Float[Array, "3 sets pieces lanes"]
 Entry = Float[Array, "sets pieces lanes"]

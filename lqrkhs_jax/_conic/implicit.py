@@ -11,7 +11,8 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, PyTree
 
-from .._linalg import matvec, stored
+from .._contraction import stored
+from .._linalg import matvec
 from . import newton
 from .cones import Bands, Coefficients, Cone, Pieces, Stacked
 from .lanes import Lanes, PerRow
@@ -60,9 +61,7 @@ def differentiable(
             return _lagrangian(scaled, point, anchors)
 
         conditions = jax.value_and_grad(lagrangian, argnums=1)
-        cost_change, push = jax.jvp(lambda scaled: conditions(scaled, point), (scaled,), (change,))[
-            1
-        ]
+        _, (cost_change, push) = jax.jvp(lambda s: conditions(s, point), (scaled,), (change,))
         factor = newton.factorise(frozen, optimum.iterate, _compliance)
 
         # As one vector, because JAX cannot differentiate a solve in some of its parts alone.
@@ -99,7 +98,6 @@ def _groups(scaled: newton.Scaled, iterate: Iterate) -> tuple[tuple, ...]:
 
 
 def _anchor(lanes: Lanes, dual: Array, stacked: Stacked, coupled: Array) -> _Anchor:
-
     cone, pieces = lanes.cone(coupled), Pieces(*stacked)
     inverse = lanes.dual_pieces(cone, dual).inverse()
     level = _level(lanes, pieces, inverse)

@@ -10,7 +10,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._linalg import einsum, stored
+from .._contraction import einsum, stored
 from .._loops import chunk_length, chunked, unchunked
 from .cones import Coefficients, Cone, Pieces
 from .program import Rows

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._linalg import matvec, stored
+from .._contraction import stored
+from .._linalg import matvec
 from .._loops import select
 from . import newton
 from .cones import Pieces, Stacked, product
@@ -173,10 +174,8 @@ def _direction(
     coupled = scaled.program.coupled
 
     def aim(lanes: Lanes, block: newton.Block, lack: Array, dual: Array, cones: Stacked) -> tuple:
-        cone, target = (
-            lanes.cone(coupled),
-            level if lanes.barrier is None else level + lanes.barrier,
-        )
+        cone = lanes.cone(coupled)
+        target = level if lanes.barrier is None else level + lanes.barrier
         inverse = Pieces(*block.inverse)
         pieces = inverse.times(target).minus(product(Pieces(*cones), cone.lift(dual), inverse))
         stacked = pieces.stacked()
@@ -185,11 +184,9 @@ def _direction(
     def follow(
         lanes: Lanes, block: newton.Block, aim: Stacked, dual: Array, cones: Stacked
     ) -> tuple:
-        lifted, inverse, here = (
-            lanes.cone(coupled).lift(dual),
-            Pieces(*block.inverse),
-            Pieces(*cones),
-        )
+        lifted = lanes.cone(coupled).lift(dual)
+        inverse = Pieces(*block.inverse)
+        here = Pieces(*cones)
         change = Pieces(*(aim - cones)).minus(product(here, lifted, inverse))
         step = change.times(lanes.active).stacked()
         approach = stored(

@@ -16,7 +16,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from .._linalg import einsum, matvec, reciprocal, stored
+from .._contraction import einsum, stored
+from .._linalg import matvec, reciprocal
 from .._loops import chunk_length, chunked, map_live, on_cpu, unchunked
 from . import riccati
 from .cones import Bands, Coefficients, Cone, Pieces, Stacked
@@ -122,10 +123,8 @@ def residual(scaled: Scaled, iterate: Iterate) -> tuple[Residual, Totals]:
             gradient -= lanes.force(dual)
             error = lanes.active * (slack - cone.combine(pieces))
             gap += jnp.sum(pieces.dot(cone.lift(dual, lanes.penalty)))
-            worst, work = (
-                jnp.maximum(worst, jnp.max(abs(error) / lanes.size)),
-                work + jnp.sum(dual * error),
-            )
+            worst = jnp.maximum(worst, jnp.max(abs(error) / lanes.size))
+            work = work + jnp.sum(dual * error)
             if lanes.penalty is not None:
                 value += jnp.sum(pieces.dot(cone.lift(jnp.zeros_like(dual), lanes.penalty)))
             lacks.append(-slack)

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .._linalg import einsum, matmul, matvec
+from .._contraction import einsum
+from .._linalg import matmul, matvec
 from .._loops import add_at
 
 Unknowns = Float[Array, "stages width"]

@@ -15,8 +15,9 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, PyTree
 
+from .._contraction import einsum, stored
 from .._kernel.triples import Triple, compose
-from .._linalg import einsum, eliminate, matmul, matvec, reciprocal, stored, transpose
+from .._linalg import eliminate, matmul, matvec, reciprocal, transpose
 from .._loops import on_cpu, scan_live
 from .program import Program, Unknowns
 

@@ -38,10 +38,8 @@ def equality_reach(program: Program) -> Float[Array, " equalities"]:
     """How far the stage's own decision moves each equality, squared, for a unit of cost."""
     if program.equalities is None:
         return jnp.zeros(0)
-    squares, easiness = (
-        program.equalities.matrix[:, 0] ** 2,
-        ease(program)[program.equalities.stage],
-    )
+    squares = program.equalities.matrix[:, 0] ** 2
+    easiness = ease(program)[program.equalities.stage]
     reach = jnp.sum(squares * easiness, axis=1)
     # A reach that is zero, or only rounding error, gives way to one that ignores the dynamics.
     crude = squares[:, :-1].sum(1) * easiness.max(1)

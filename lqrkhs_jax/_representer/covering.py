@@ -13,11 +13,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .. import _mesh
+from .._contraction import einsum
 from .._kernel import chain as markov
 from .._kernel.anchor import Anchor
 from .._kernel.flows import flows
 from .._kernel.hamiltonian import inside, sample
-from .._linalg import einsum, matmul, matvec, safe_sqrt, transpose
+from .._linalg import matmul, matvec, safe_sqrt, transpose
 from .._mesh import Knots
 from .._model.standard import Limits, Model, Plant
 from . import extrema, norm, rows, stages

@@ -6,7 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float
 from numpy.polynomial import chebyshev
 
-from .._linalg import einsum
+from .._contraction import einsum
 
 NODES = 5
 _NEWTON_STEPS = 3

@@ -13,7 +13,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
 from .._conic.program import Points, Program, Rows, Smooth, Unknowns, augmented
-from .._linalg import einsum, matmul, matvec, transpose
+from .._contraction import einsum
+from .._linalg import matmul, matvec, transpose
 from .._loops import add_at
 from .._mesh import Knots, knot_at, resolution
 from .._model.faults import is_semidefinite

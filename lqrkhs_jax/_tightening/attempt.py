@@ -69,10 +69,8 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
     knots, tolerance = request.knots, model.tolerance
     live = _mesh.live(knots) if on_cpu() else None
     intervals = flows.between(model, knots, live)
-    misfits, stages = (
-        probe(model, intervals, live),
-        transcribe(model, intervals, live, relaxed),
-    )
+    misfits = probe(model, intervals, live)
+    stages = transcribe(model, intervals, live, relaxed)
     weights = barrier(knots, request.smoothing)
     program = dataclasses.replace(
         assemble(model, knots, stages), coupled=~jnp.asarray(relaxed), barrier=weights, live=live
@@ -182,10 +180,8 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
 
 def _blank(model: Model, program: Program, iterate: Iterate, sizes: Sizes, knots: Knots) -> Attempt:
     zero, no, count = jnp.zeros(()), jnp.array(False), jnp.array(0)
-    rows, each = (
-        tuple(jnp.zeros_like(rows.limit) for rows in program.rows),
-        jnp.zeros(len(knots) - 1),
-    )
+    rows = tuple(jnp.zeros_like(rows.limit) for rows in program.rows)
+    each = jnp.zeros(len(knots) - 1)
     verdict = Verdict(zero, zero, each, each, each, zero, no)
     state = warm.State(knots, rows, zero)
     return Attempt(

@@ -5,7 +5,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._linalg import einsum, inverse, matmul, stored
+from .._contraction import einsum, stored
+from .._linalg import inverse, matmul
 from . import polynomials
 from .polynomials import GAUSS
 

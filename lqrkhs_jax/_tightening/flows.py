@@ -19,7 +19,8 @@ from equinox.internal import unvmap_any
 from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
-from .._linalg import einsum, matmul, spectral_radius, stored
+from .._contraction import einsum, stored
+from .._linalg import matmul, spectral_radius
 from .._loops import either, map_stages, scan
 from .._mesh import Knots, resolution
 from .._model.signals import Signal
@@ -166,10 +167,8 @@ def whole(intervals: Intervals) -> Panel:
 
 def _edges(intervals: Intervals, index: Array, levels: Any, both_ends: Any) -> tuple[Array, Array]:
     """Geometric up to the middle, and then either mirrored or one panel."""
-    first, edge = (
-        jnp.minimum(SLOW / intervals.stiffness, 0.5 / levels),
-        index + np.arange(2)[:, None],
-    )
+    first = jnp.minimum(SLOW / intervals.stiffness, 0.5 / levels)
+    edge = index + np.arange(2)[:, None]
     level = jnp.where(edge <= levels, edge, both_ends * (2 * levels - edge))
     near = (level > 0) * 0.5 * jnp.exp(jnp.log(2 * first) * (levels - level) / (levels - 1))
     low, high = stored(jnp.where(edge <= levels, near, 1 - near))
@@ -210,9 +209,8 @@ def pull_back(
 ) -> tuple[Array, Array]:
     """From a gradient in the states at the nodes, those in the panel's start and in its inputs."""
     zero = jnp.zeros_like(on_x)
-    on_start, on_forcing = jax.vjp(functools.partial(_respond, plant.A, panel), zero[:, 0], zero)[
-        1
-    ](on_x)
+    _, transposed = jax.vjp(functools.partial(_respond, plant.A, panel), zero[:, 0], zero)
+    on_start, on_forcing = transposed(on_x)
     return on_start, einsum("...nm,...nc->...mc", panel.sample(plant.B), on_forcing)
 
 
@@ -293,8 +291,7 @@ def _transitions(
     first = jnp.broadcast_to(identity, (len(span), NODES - 1, *A.shape))
     state = solver.init(term, 0.0, 1.0, first, None)
     steps, errors, *_ = solver.step(term, 0.0, 1.0, first, None, state, False)
-    products = scan(lambda p, step: (matmul(step, p),) * 2, first[:, 0], jnp.swapaxes(steps, 0, 1))[
-        1
-    ]
+    steps = jnp.swapaxes(steps, 0, 1)
+    _, products = scan(lambda p, step: (matmul(step, p),) * 2, first[:, 0], steps)
     forward = jnp.concatenate([first[:, :1], jnp.swapaxes(products, 0, 1)], axis=1)
     return forward, jnp.linalg.inv(forward), lax.stop_gradient(abs(jnp.asarray(errors)).sum(1))

@@ -9,7 +9,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._conic.lanes import PerRow
-from .._linalg import einsum, matmul, matvec, stored, symmetric
+from .._contraction import einsum, stored
+from .._linalg import matmul, matvec, symmetric
 from .._loops import either, map_stages
 from .._model.standard import Limits, Model, Plant
 from . import flows, polynomials
@@ -175,10 +176,8 @@ def _row_report(
         for fixed, nodal in ((known.values, values), (known.limits, limits))
     )
     signs, size = group.signs[..., None], jnp.maximum(abs(values), abs(limits)).max(-1)
-    slack, basis = (
-        stored((values - limits) * signs),
-        polynomials.bernstein(panel.s, COEFFICIENTS - 1),
-    )
+    slack = stored((values - limits) * signs)
+    basis = polynomials.bernstein(panel.s, COEFFICIENTS - 1)
     coefficients = jnp.where(cover.active[..., None], signs * (known.values - known.limits), 0)
     # The slack minus its polynomial, then minus only what is above the floors, then itself.
     parts = jnp.stack([coefficients, coefficients - known.floors, 0 * coefficients])

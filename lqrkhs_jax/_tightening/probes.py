@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._linalg import einsum, matmul
+from .._contraction import einsum
+from .._linalg import matmul
 from .._loops import map_stages
 from .._model.capture import Captured
 from .._model.signals import Signal

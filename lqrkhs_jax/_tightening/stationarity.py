@@ -13,7 +13,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._conic.lanes import PerRow
-from .._linalg import einsum, inverse, matmul, matvec, stored, symmetric
+from .._contraction import einsum, stored
+from .._linalg import inverse, matmul, matvec, symmetric
 from .._model.standard import Model
 from . import flows, polynomials
 from .flows import Intervals, Panel

@@ -13,7 +13,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._conic.program import Rows
-from .._linalg import einsum, largest, matmul, stored, symmetric, transpose
+from .._contraction import einsum, stored
+from .._linalg import largest, matmul, symmetric, transpose
 from .._loops import map_stages
 from .._mesh import resolution
 from .._model.standard import Model, Plant, join
@@ -155,11 +156,9 @@ def _averages(group: Group, panel: Panel, first: Array, last: Array) -> Array:
     An atom on an input, or on a fast state, calls for an impulse, which would spoil the bound.
     Beside a waypoint it is allowed, since the waypoint's own multiplier may cancel it.
     """
-    j, s, weights = (
-        np.arange(COEFFICIENTS)[:, None],
-        panel.s[:, None, None],
-        panel.weights[:, None, None],
-    )
+    j = np.arange(COEFFICIENTS)[:, None]
+    s = panel.s[:, None, None]
+    weights = panel.weights[:, None, None]
     quadratic = (
         3 * weights * jnp.where(j < 2, (1 - s) ** 2, jnp.where(j < 4, 2 * s * (1 - s), s**2))
     )
