@@ -156,6 +156,9 @@ def subdivide(model: Model, knots: Knots, parts: Float[Array, " intervals"]) -> 
     parent = jnp.minimum(search(ends, index, "right"), len(parts) - 1)
     share = 1 - (ends[parent] - index) / jnp.maximum(parts[parent], 1)
 
+    # Slightly uneven, lest a problem in round numbers have an arc that ends right at a knot. The
+    # multipliers are then not unique, and the derivatives suffer.
+    share -= 0.76 * share * (1 - share) / jnp.maximum(parts[parent], 4)
     inside = _representable(model, knots[parent] + share * jnp.diff(knots)[parent])
     return jnp.where(index < ends[-1], inside, knots[-1])
 
