@@ -36,7 +36,8 @@ class Status(IntEnum):
 class Stop(NamedTuple):
     """The relative gap and infeasibility to reach, and when to give up.
 
-    The run has diverged once the Lagrangian is `ceiling` times the cost.
+    The run has diverged once the Lagrangian is `ceiling` times the cost. The higher that is, the
+    more exactly the multipliers must balance, as a proof of infeasibility needs.
     """
 
     gap: ArrayLike
@@ -84,10 +85,12 @@ def _status(scaled: Scaled, run: Run, stop: Stop) -> Int[Array, ""]:
     if program.losses:
         centred &= run.stride <= jnp.sqrt(stop.gap)
     balanced = totals.imbalance <= 100 * tolerance
+    height = totals.lagrangian / (scaled.cost + totals.magnitude)
+    cancels = stop.ceiling * totals.imbalance <= 100 * totals.lagrangian
+    is_ray = cancels | (height > stop.ceiling**2)
     outcomes = {
         Status.CONVERGED: centred & balanced & (totals.infeasibility <= stop.infeasibility),
-        Status.DIVERGED: (run.steps >= 4)
-        & (totals.lagrangian > stop.ceiling * (scaled.cost + totals.magnitude)),
+        Status.DIVERGED: (run.steps >= 4) & (height > stop.ceiling) & is_ray,
         Status.STALLED: (run.idle >= 8) | ~jnp.isfinite(totals.gap + totals.imbalance),
         Status.EXHAUSTED: run.steps >= stop.steps,
     }
@@ -134,24 +137,22 @@ def _advance(scaled: Scaled, run: Run, residual: Residual) -> Run:
         length, decrement = _damped(scaled, iterate.w, step.w, residual, length)
         decrement = jnp.sqrt(decrement / yardstick(scaled, run.totals))
         stride = decrement if scaled.program.barrier is None else jnp.maximum(stride, decrement)
-    sound = jnp.isfinite(length + jnp.sum(step.w))
+    sound, moved = jnp.isfinite(length + jnp.sum(step.w)), newton.moved(iterate, step, length)
     return run._replace(
-        iterate=select(
-            sound, _stretched(scaled, run.totals, newton.moved(iterate, step, length)), iterate
-        ),
+        iterate=select(sound, _stretched(scaled, run.totals, moved, length), iterate),
         status=jnp.where(sound, run.status, int(Status.STALLED)),
         steps=run.steps + 1,
         stride=stride,
     )
 
 
-def _stretched(scaled: Scaled, totals: Totals, iterate: Iterate) -> Iterate:
+def _stretched(scaled: Scaled, totals: Totals, iterate: Iterate, length: Array) -> Iterate:
     """Lengthens multipliers that have become a ray, along which they would only creep."""
     if not scaled.lanes:
         return iterate
     lagrangian = totals.lagrangian
     is_ray = (lagrangian > 100 * totals.magnitude + scaled.cost) & (totals.gap < 0.1 * lagrangian)
-    factor = jnp.where(is_ray, _ALONG_A_RAY, 1)
+    factor = jnp.where(is_ray & (length > 0.5), _ALONG_A_RAY, 1)
     groups = zip(scaled.lanes, iterate.duals, strict=True)
     duals = tuple(factor * dual if lanes.penalty is None else dual for lanes, dual in groups)
     return Iterate(
