@@ -52,6 +52,20 @@ def test_a_waypoint_just_outside_a_bound_is_proved_infeasible():
         assert lq.solve(problem, throw=False).result == lq.RESULTS.infeasible
 
 
+def test_a_fine_mesh_does_not_loosen_a_row_that_rests_on_zero():
+    # The drawn problem has one state and two rows. Idle ones are added to give it the shared shape.
+    def widened(small, like):
+        idle = np.inf if small is bound.upper else -np.inf if small is bound.lower else 0
+        widths = [(0, n - k) for k, n in zip(np.shape(small), np.shape(like), strict=True)]
+        return np.pad(small, widths, constant_values=idle) if widths else small
+
+    drawn = draw(Family(1, 1, 1), 250)
+    bound = drawn.problem.constraints[0]
+    problem = jax.tree.map(widened, drawn.problem, draw(FAMILY, 0).problem)
+    sol = lq.solve(problem, throw=False, **stress.CAPPED)
+    assert replay(problem, sol, stress.unbounded(problem, sol)).violation <= 1e-8
+
+
 def test_a_peak_between_knots():
     problem = planar(2 * np.pi * np.array([[0, 1], [-1, 0]]), [0, 1], upper=[np.inf, 0.8, np.inf])
     sol = lq.solve(problem)

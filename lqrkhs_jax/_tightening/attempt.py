@@ -84,6 +84,7 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
     )
     shape, pinned = bulge_shape(intervals)[:, None, None], _pinned(program)
 
+    natural = _natural_sizes(program, found)
     refinable = False if goal is None else goal < jnp.inf
 
     def lowered(sizes: Sizes, margins: tuple[Margin, ...]) -> tuple[PerRow, ...]:
@@ -115,7 +116,7 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
         judged = jnp.asarray(relaxed) | (request.most is not None)
         report = inspect(model, intervals, misfits, point, live, relaxed, judged)
 
-        sizes = _sizes(scaled, run, report, found.sizes)
+        sizes = _sizes(scaled, run, report, natural)
         dips = [
             _dips(*row) / tolerance
             for row in zip(program.rows, report.rows, sizes.rows, strict=True)
@@ -222,6 +223,16 @@ def _leeway(rows: Rows, size: Array, pinned: Array, tolerance: float) -> PerRow:
         narrow = (rows.limit[:, 1] - rows.limit[:, 0]).min(-1) <= tolerance * size.min(0)
         cramped = cramped | (narrow & rows.active.all(1))[:, None]
     return tolerance * size * jnp.where(cramped, 0.3, 0.01)
+
+
+def _natural_sizes(program: Program, found: start.Survey) -> Sizes:
+    """Those without the bounds. The survey's floors depend on the mesh, so only zeros keep them."""
+
+    def of(rows: Rows, floored: Array) -> Array:
+        size = row_size(rows, rows.values(found.w))
+        return jnp.where(size > 1e-6 * floored, size, floored)
+
+    return found.sizes._replace(rows=tuple(map(of, program.rows, found.sizes.rows)))
 
 
 def _sizes(scaled: Scaled, run: Run, report: Report, first: Sizes) -> Sizes:
