@@ -109,7 +109,6 @@ def accurate_grid(problem, optimum):
 
 
 def fastest_peer(grid):
-
     backends = [functools.partial(peers.piqp, kkt=k) for k in ("sparse_ldlt", "sparse_multistage")]
     times = []
     for peer in (*backends, peers.hpipm, peers.clarabel):

@@ -77,6 +77,7 @@ def solve_batch(
         block = jax.tree.map(lambda x: x[start : start + length], varying)
         part, count = sweep(_padded(block, length), shared), min(length, size - start)
         part = part if count == length else part[:count]
+        # Reading this also waits for the chunk, which paces the threads and the progress bar.
         used = padded_length(int(part.stats["intervals"].max()))
         return part if prepared.knots is not None else _resized(part, used)
 
@@ -176,9 +177,8 @@ def _axes(problems: Problem, in_axes: PyTree) -> list[int | None]:
 @functools.partial(jax.jit, static_argnames="cap")
 def _sweep(varying: PyTree, shared: PyTree, *, cap: int) -> Solution:
     def on_device(varying: PyTree, shared: PyTree) -> Solution:
-        return jax.vmap(lambda member: solve_prepared(*eqx.combine(member, shared), cap=cap))(
-            varying
-        )
+        members = jax.vmap(lambda member: solve_prepared(*eqx.combine(member, shared), cap=cap))
+        return members(varying)
 
     size, mesh = len(jax.tree.leaves(varying)[0]), Mesh(np.array(jax.devices()), ("members",))
     varying = _padded(varying, size + -size % mesh.size)

@@ -70,7 +70,6 @@ def _runs(equations: Sequence[Any]) -> list[tuple[bool, list[Any]]]:
     for eqn in equations:
         size = _size(eqn)
         is_inline = size <= _LONGEST_RUN and not _updates(eqn) and _is_inline(eqn)
-
         if not runs or runs[-1][0] != is_inline or length + size > _LONGEST_RUN:
             runs.append((is_inline, []))
             length = 0

@@ -148,7 +148,7 @@ def _advance(scaled: Scaled, run: Run, residual: Residual) -> Run:
 
 def _stretched(scaled: Scaled, totals: Totals, iterate: Iterate, length: Array) -> Iterate:
     """Lengthens multipliers that have become a ray, along which they would only creep."""
-    if not scaled.lanes:
+    if not scaled.lanes:  # such a run has no ceiling, so its prices would grow without end
         return iterate
     lagrangian = totals.lagrangian
     is_ray = (lagrangian > 100 * totals.magnitude + scaled.cost) & (totals.gap < 0.1 * lagrangian)

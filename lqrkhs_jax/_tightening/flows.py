@@ -99,10 +99,7 @@ def between(model: Model, knots: Knots, live: Array | None) -> Intervals:
 def spanning(model: Model, start: Array, width: Array, live: Array | None = None) -> Intervals:
     A, inset = model.plant.A, lax.stop_gradient(jnp.minimum(2 * resolution(model), width / 2))
     radius = spectral_radius(A.value) if A.is_constant else None
-    horizon = model.t1 - model.t0
-    exponentials = (
-        None if radius is None else _exponentials(A.value, jnp.maximum(radius, 1 / horizon))
-    )
+    exponentials = None if radius is None else _exponentials(A.value, radius, model.t1 - model.t0)
 
     def chunk(start: Array, width: Array, inset: Array) -> Intervals:
         def times(s: Array) -> Array:
@@ -260,9 +257,11 @@ def _collocate(A: Signal, panel: Panel, start: Array, forcing: Array) -> Array:
     return collocate(Z, start, width * forcing)
 
 
-def _exponentials(A: Float[Array, "n n"], rate: Array) -> Callable[[Array], Array]:
+def _exponentials(
+    A: Float[Array, "n n"], radius: Array, horizon: Array
+) -> Callable[[Array], Array]:
     """From widths to exp((s − ½) width A) at the nodes. The Taylor terms are formed only once."""
-    unit = lax.stop_gradient(rate)
+    unit = lax.stop_gradient(jnp.maximum(radius, 1 / horizon))
     powers = scan(lambda p, _: (matmul(p, A / unit), p), jnp.eye(len(A)), np.zeros(_TERMS))[1]
     terms = polynomials.centred_powers(_TERMS)[..., None, None] * powers[:, None]
 

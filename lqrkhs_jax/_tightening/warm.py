@@ -9,7 +9,7 @@ from .._conic.lanes import PerRow, pack, unpack
 from .._conic.loop import Run
 from .._conic.newton import Scaled
 from .._conic.program import Iterate, Rows
-from .._mesh import Knots, count, search
+from .._mesh import Knots, count, interval_at
 
 
 class State(eqx.Module):
@@ -51,7 +51,7 @@ def moved(state: State | None, knots: Knots, shapes: list[tuple[int, ...]]) -> S
             "`state` of a like solve, or `initial_state(problem, knots)`."
         )
     last, widths = count(state.knots) - 1, jnp.diff(knots)
-    source = jnp.clip(search(state.knots, knots[:-1], "right") - 1, 0, last)
+    source = jnp.maximum(interval_at(state.knots, knots[:-1]), 0)
     overhang = jnp.clip((knots[1:] - state.knots[source + 1]) / (widths + 1e-300), 0, 1)
     share, following = overhang[:, None, None, None], jnp.minimum(source + 1, last)
     duals = tuple((1 - share) * dual[source] + share * dual[following] for dual in state.duals)
