@@ -15,6 +15,7 @@ from ._model.standard import Model, join
 Knots = Float[Array, " intervals+1"]
 
 _MOST_SPLITS = 8
+_MOST_GROWTH = 3
 
 
 def resolution(model: Model) -> Float[Array, ""]:
@@ -132,12 +133,22 @@ def spread(model: Model, knots: Knots, total: ArrayLike) -> Knots:
 
 
 def refine(
-    model: Model, knots: Knots, errors: Float[Array, " intervals"], goal: float, most: Array
+    model: Model,
+    knots: Knots,
+    errors: Float[Array, " intervals"],
+    goal: float,
+    most: Array,
+    stiffness: Float[Array, " intervals"],
 ) -> Knots:
     """Splits intervals so that `errors` should add up to `goal`, but into at most `most`.
 
-    An interval that is cut in n is expected to keep 1 / n³ of its error.
+    An interval that is cut in n is expected to keep 1 / n³ of its error. If it has a `stiffness`
+    and one end is named, the error is put down to a layer there, and the cuts crowd towards it.
     """
+    named = is_named(model, knots) | (knots == knots[0]) | (knots == knots[-1])
+    side = (stiffness > 0) * (1 * named[:-1] - named[1:])
+    # Crowded cuts remove any error at once, so it should not raise the demands on the others.
+    errors = jnp.minimum(errors, jnp.max(errors, where=side == 0, initial=_MOST_SPLITS**4))
     roots, widths = jnp.sqrt(jnp.sqrt(errors)), jnp.diff(knots)
     # Cuts in proportion to the roots meet the goal with the fewest intervals.
     enough = jnp.cbrt(roots.sum() / goal)
@@ -147,11 +158,18 @@ def refine(
     needed = jnp.min(jnp.where(meets, options.sum(1), options[-1].sum()))
     # A part of a chunk costs as much as the whole.
     total = jnp.minimum(jnp.ceil(needed / CHUNK) * CHUNK, most)
-    return subdivide(model, knots, _largest_within(options, total))
+    parts = _largest_within(options, total)
+    crowding = side * jnp.minimum(jnp.log1p(stiffness), parts * np.log(_MOST_GROWTH))
+    return subdivide(model, knots, parts, crowding)
 
 
-def subdivide(model: Model, knots: Knots, parts: Float[Array, " intervals"]) -> Knots:
-    """Cuts each interval into that many `parts`, of which the padding must leave room."""
+def subdivide(
+    model: Model, knots: Knots, parts: Float[Array, " intervals"], crowding: Array | None = None
+) -> Knots:
+    """Cuts each interval into that many `parts`, of which the padding must leave room.
+
+    From an interval's start to its end, the parts grow by the factor exp(`crowding`).
+    """
     ends, index = jnp.cumsum(parts), jnp.arange(len(knots))
     parent = jnp.minimum(search(ends, index, "right"), len(parts) - 1)
     share = 1 - (ends[parent] - index) / jnp.maximum(parts[parent], 1)
@@ -159,6 +177,9 @@ def subdivide(model: Model, knots: Knots, parts: Float[Array, " intervals"]) -> 
     # Slightly uneven, lest a problem in round numbers have an arc that ends right at a knot. The
     # multipliers are then not unique, and the derivatives suffer.
     share -= 0.76 * share * (1 - share) / jnp.maximum(parts[parent], 4)
+    if crowding is not None:
+        rate = crowding[parent]
+        share = jnp.where(rate == 0, share, jnp.expm1(rate * share) / jnp.expm1(rate))
     inside = _representable(model, knots[parent] + share * jnp.diff(knots)[parent])
     return jnp.where(index < ends[-1], inside, knots[-1])
 

@@ -26,7 +26,7 @@ from .._model.standard import Model
 from . import conflict, flows, warm
 from .assembly import assemble, barrier, event_cost, event_forces, is_convex, knot_states
 from .base import Request
-from .inspection import Report, RowReport, bulge_shape, inspect
+from .inspection import Report, RowReport, blame, bulges, inspect
 from .probes import probe
 from .stationarity import Point, Slack
 from .transcription import transcribe
@@ -53,6 +53,7 @@ class Attempt(NamedTuple):
     valid: Bool[Array, ""]  # whether the data are finite, and the losses convex
     state: warm.State
     evident: conflict.Conflict
+    stiffness: Float[Array, " intervals"]
 
 
 class _Phase(NamedTuple):
@@ -82,14 +83,13 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
         + program.cost.sum()
         + sum(r.limit.sum() + r.matrix.sum() for r in program.rows)
     )
-    shape, pinned = bulge_shape(intervals)[:, None, None], _pinned(program)
-
-    natural = _natural_sizes(program, found)
+    pinned, natural = _pinned(program), _natural_sizes(program, found)
+    bare = tuple(Margin(*[jnp.zeros(rows.active.shape)] * 2) for rows in program.rows)
     refinable = False if goal is None else goal < jnp.inf
 
     def lowered(sizes: Sizes, margins: tuple[Margin, ...]) -> tuple[PerRow, ...]:
         return tuple(
-            bulge[..., None] * shape + (flat - _leeway(rows, size, pinned, tolerance))[..., None]
+            bulges(intervals, bulge) + (flat - _leeway(rows, size, pinned, tolerance))[..., None]
             for rows, size, (bulge, flat) in zip(program.rows, sizes.rows, margins, strict=True)
         )
 
@@ -121,10 +121,14 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
             _dips(*row) / tolerance
             for row in zip(program.rows, report.rows, sizes.rows, strict=True)
         ]
-        rows = zip(program.rows, last.margins, report.rows, dips, sizes.rows, strict=True)
-        margins = tuple(_raised(*row, first, tolerance) for row in rows)
+        # A row that has dwindled has no room for the margins of the trajectory that it was.
+        afresh = [
+            first | (4 * new < old) for new, old in zip(sizes.rows, last.sizes.rows, strict=True)
+        ]
+        rows = zip(program.rows, last.margins, report.rows, dips, sizes.rows, afresh, strict=True)
+        margins = tuple(_raised(*row, tolerance) for row in rows)
         # At the pause the margins are yet to be paid for.
-        priced = select(first, lowered(sizes, margins), total)
+        priced = select(first, margins, last.margins)
         verdict = judge(
             model,
             knots,
@@ -133,13 +137,15 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
             run,
             report,
             duals,
-            priced,
+            lowered(select(first, sizes, last.sizes), priced),
             dips,
             event_cost(model, knots, x),
             kicks,
         )
+        moved = sum(blame(intervals, m.bulge, y) for m, y in zip(priced, duals, strict=True))
         verdict = verdict._replace(
-            unresolved=jnp.maximum(verdict.unresolved, 30.0 * misfits.hidden)
+            errors=jnp.maximum(verdict.errors + moved, 0),
+            unresolved=jnp.maximum(verdict.unresolved, 30.0 * misfits.hidden),
         )
 
         # A run that stalls close to its goal has still found a good answer.
@@ -155,6 +161,10 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
         if goal is not None:
             coarse |= verdict.errors.sum() > goal * verdict.yardstick + 3 * gap
         done = ~converged | relaxed | ~first & safe | coarse & (~first | refinable)
+        # The rough trajectory at the pause may ask for margins where the optimum has no room.
+        jammed = (last.number == 1) & (run.status == Status.STALLED) & ~converged
+        sizes = select(jammed, last.sizes, sizes)
+        margins = select(jammed, bare, margins)
         result = Attempt(
             Optimum(iterate, verdict.cost, last.sizes, total),
             verdict,
@@ -166,16 +176,21 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
             finite & is_convex(model, program, iterate.w),
             select(first, warm.remember(knots, scaled, run), last.attempt.state),
             evident,
+            intervals.stiffness,
         )
         return _Phase(
-            last.number + 1, select(first, iterate, last.paused), sizes, margins, result, done
+            last.number + 1,
+            select(first, iterate, last.paused),
+            sizes,
+            margins,
+            result,
+            done & ~jammed,
         )
 
-    margins = tuple(Margin(*[jnp.zeros(rows.active.shape)] * 2) for rows in program.rows)
-    cold = scale(program, found.sizes, lowered(found.sizes, margins))
+    cold = scale(program, found.sizes, lowered(found.sizes, bare))
     iterate = warm.resume(request.warm_start, knots, cold, found)
     blank = _blank(model, program, iterate, found.sizes, knots)
-    first = _Phase(jnp.array(0), iterate, found.sizes, margins, blank, jnp.array(False))
+    first = _Phase(jnp.array(0), iterate, found.sizes, bare, blank, jnp.array(False))
     return lax.while_loop(lambda p: ~p.done & (p.number < _MOST_PHASES), phase, first).attempt
 
 
@@ -196,6 +211,7 @@ def _blank(model: Model, program: Program, iterate: Iterate, sizes: Sizes, knots
         no,
         state,
         conflict.none(model),
+        each,
     )
 
 
@@ -259,16 +275,16 @@ def _raised(
     report: RowReport,
     dips: PerRow,
     size: Array,
-    first: Array,
+    afresh: Array,
     tolerance: float,
 ) -> Margin:
     if rows.penalty is not None:
         return margin
     need = report.need
     bulge = jnp.where(
-        first,
+        afresh,
         1.5 * need,
         jnp.maximum(margin.bulge + 1.5 * report.further * (dips > 0.5), 1.25 * need),
     )
     doubt = 1.5 * jnp.maximum(report.doubt - _NEGLIGIBLE * tolerance * size, 0)
-    return Margin(bulge, jnp.maximum(margin.flat, doubt))
+    return Margin(bulge, jnp.maximum(~afresh * margin.flat, doubt))

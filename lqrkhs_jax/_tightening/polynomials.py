@@ -123,8 +123,20 @@ def _to_bernstein() -> np.ndarray:
     return np.linalg.inv(np.stack(_bernstein(_contacts(), COEFFICIENTS - 1), axis=-1))
 
 
-to_bernstein = _table(_to_bernstein)
-"""From values at either set of contacts to Bernstein coefficients."""
+def _modes_in_bernstein() -> np.ndarray:
+    return _to_bernstein()[0] @ _modes_at_nodes()[_CONTACT_NODES, :MODES]
+
+
+modes_in_bernstein = _table(_modes_in_bernstein)
+
+
+@_table
+def to_bernstein() -> np.ndarray:
+    """From values at either set of contacts to coefficients. The second drops the first modes."""
+    plain, past_layer = _to_bernstein()
+    weighted = _modes_at_nodes()[1:-1, :MODES].T * legendre.leggauss(GAUSS)[1] / 2
+    to_modes = weighted @ np.stack(_bernstein(_nodes()[1:-1], COEFFICIENTS - 1), axis=-1)
+    return np.stack([plain, past_layer - _modes_in_bernstein() @ to_modes @ past_layer])
 
 
 def bernstein(s: Float[Array, "... times"], degree: int) -> Float[Array, "... degree+1 times"]:

@@ -142,12 +142,20 @@ def _running_cost(
 
 
 def _interpolant(panel: Panel) -> Float[Array, "intervals coefficients nodes"]:
-    """From nodal values to the Bernstein coefficients of the polynomial through the contacts."""
+    """From nodal values to the Bernstein coefficients of the polynomial through the contacts.
+
+    Past a layer its first modes are those of the true slack. Were the layer left out of them, the
+    input would gain by jumping at every knot, and break the bound in each layer.
+    """
     layered = jnp.zeros(1, bool) if panel.stiff is False else has_layer(panel.intervals)
     contacts, tables = polynomials.contacts(), polynomials.to_bernstein()
     inside, local = panel.locate(jnp.where(layered[:, None], contacts[1], contacts[0]))
     values = stored(inside[..., None] * polynomials.interpolation(local))
-    return matmul(jnp.where(layered[:, None, None], tables[1], tables[0]), values)
+    table = matmul(jnp.where(layered[:, None, None], tables[1], tables[0]), values)
+    if panel.stiff is False:
+        return table
+    moments = (layered[:, None] * panel.weights)[..., None] * polynomials.modes(panel.s)
+    return table + einsum("jm,ikm->ijk", polynomials.modes_in_bernstein(), moments)
 
 
 def _averages(group: Group, panel: Panel, first: Array, last: Array) -> Array:
