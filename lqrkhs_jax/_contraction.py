@@ -18,7 +18,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 LARGEST_REDUCTION = 4095
 """The most elements that XLA sums on a CPU without calling a library."""
-_MOST_TERMS = 24
+_FEWEST_TERMS, _MOST_TERMS = 5, 24
 _LARGEST_PRODUCT = 40_000
 
 Axes = tuple[str, str, str]
@@ -89,7 +89,9 @@ def _on_cpu(a: Array, b: Array, *, axes: Axes) -> Array:
     shape = [sizes[k] for k in result]
     vectorises = math.prod(shape[-1:]) >= 4 and work > 128
     vectorises &= all(k.endswith(result[-1:]) for k in (left, right) if result[-1:] in k)
-    if not summed or calls_library(a, b, axes) or not vectorises and work <= LARGEST_REDUCTION:
+    # XLA allocates for each reduction in a program, on every call, so the shortest are written out.
+    reduces = not vectorises and _FEWEST_TERMS * math.prod(shape) <= work <= LARGEST_REDUCTION
+    if not summed or calls_library(a, b, axes) or reduces:
         return _by_reduction(a, b, axes=axes)
     return stored(_add_slices(None, a, b, axes, summed, shape))
 

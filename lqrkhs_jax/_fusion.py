@@ -35,6 +35,11 @@ _LONGEST_RUN = 2500
 """LLVM takes more than linear time in the length of a function."""
 
 
+def without_hoisting(fuse: bool) -> Any:
+    """XLA takes seconds to hoist next to nothing out of nested loops."""
+    return set_xla_metadata(**{"_xla_disable_loop_instr_hoisting": "true"} if fuse else {})
+
+
 def evaluate(jaxpr: Any, constants: Sequence[Array], *args: Array) -> list[Array]:
     """Like `eval_jaxpr`, but fused. The result must be lowered for a CPU, and not transformed."""
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))

@@ -31,7 +31,7 @@ def kernel(fn: Callable[[], PyTree]) -> PyTree:
 def call(fn: Callable[..., PyTree], *args: Array, fuse: bool = False) -> PyTree:
     token = _fusing.set(fuse)
     try:
-        with jax.enable_x64():
+        with jax.enable_x64(), _fusion.without_hoisting(fuse):
             closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     finally:
         _fusing.reset(token)

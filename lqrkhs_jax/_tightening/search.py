@@ -109,7 +109,7 @@ def search(model: Model, request: Request) -> Outcome:
             last.number + 1, following, seek_proof, finer, failures, warm_start, outcome, done
         )
 
-    zero, no = jnp.array(0), jnp.array(False)
+    zero, no = jnp.zeros((), int), jnp.array(False)
     seed = Outcome(knots, None, RESULTS.invalid_input, zero, None, None, None)  # pyright: ignore[reportArgumentType]
     given = request.warm_start
     shapes = [(group.sides, group.rows, COEFFICIENTS) for group in groups(model)]
