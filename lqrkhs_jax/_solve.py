@@ -148,9 +148,7 @@ def prepare(
         tightening = Pointwise()  # which then relaxes nothing, and needs no search for a mesh
     tightening = tightening.checked(model)
     model = tightening.named(model)
-    options = _Options(tightening, knots, rtol, smoothing, max_steps, warm_start)
-    check_size(model, knot_count(model, options, cap or DEFAULT_INTERVALS) - 1)
-    return model, options, cap
+    return model, _Options(tightening, knots, rtol, smoothing, max_steps, warm_start), cap
 
 
 @functools.partial(jax.jit, static_argnames="cap")
@@ -162,6 +160,7 @@ def solve_prepared(model: Model, options: _Options, *, cap: int) -> Solution:
 @functools.partial(precise, keep_bits=True, fuse=True)
 def _find(model: Model, options: _Options, *, cap: int) -> tuple[Outcome, Faults, Array]:
     """The last result tells whether a larger `cap` might help."""
+    check_size(model, knot_count(model, options, cap) - 1)
 
     def find(model: Model, options: _Options) -> tuple[Outcome, Faults, Array]:
         tests = checks(model) | options.tightening.checks(model)

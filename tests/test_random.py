@@ -52,18 +52,35 @@ def test_a_waypoint_just_outside_a_bound_is_proved_infeasible():
         assert lq.solve(problem, throw=False).result == lq.RESULTS.infeasible
 
 
-def test_a_fine_mesh_does_not_loosen_a_row_that_rests_on_zero():
-    # The drawn problem has one state and two rows. Idle ones are added to give it the shared shape.
-    def widened(small, like):
+def widened(seed):
+    """A problem of one state and two rows, with idle ones added to give it the shared shape."""
+
+    def pad(small, like):
         idle = np.inf if small is bound.upper else -np.inf if small is bound.lower else 0
         widths = [(0, n - k) for k, n in zip(np.shape(small), np.shape(like), strict=True)]
         return np.pad(small, widths, constant_values=idle) if widths else small
 
-    drawn = draw(Family(1, 1, 1), 250)
+    drawn = draw(Family(1, 1, 1), seed)
     bound = drawn.problem.constraints[0]
-    problem = jax.tree.map(widened, drawn.problem, draw(FAMILY, 0).problem)
+    return drawn._replace(problem=jax.tree.map(pad, drawn.problem, draw(FAMILY, 0).problem))
+
+
+def test_a_fine_mesh_does_not_loosen_a_row_that_rests_on_zero():
+    problem = widened(250).problem
     sol = lq.solve(problem, throw=False, **stress.CAPPED)
     assert replay(problem, sol, stress.unbounded(problem, sol)).violation <= 1e-8
+
+
+def test_a_bound_and_a_waypoint_that_leave_no_room():
+    assert stress.judge(widened(48))[0] == stress.judge(draw(FAMILY, 573))[0] == "solved"
+
+
+@pytest.mark.parametrize("seed", [21, 136, 181, 197, 402])
+def test_bounds_on_several_fast_states_fit_the_cap_under_tracing(seed):
+    drawn = draw(Family(4, 2, 3), seed)
+    assert "stiff" in drawn.labels
+    assert lq.solve(drawn.problem, throw=False, **stress.CAPPED).result == lq.RESULTS.successful
+    assert stress.judge(drawn)[0] == "solved"
 
 
 def test_a_peak_between_knots():
