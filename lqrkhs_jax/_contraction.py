@@ -13,6 +13,7 @@ import jax
 import jax.extend.core as jex
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, ArrayLike, Float
 
@@ -20,6 +21,7 @@ LARGEST_REDUCTION = 4095
 """The most elements that XLA sums on a CPU without calling a library."""
 _FEWEST_TERMS, _MOST_TERMS = 5, 24
 _LARGEST_PRODUCT = 40_000
+_WORTH_A_CALL = 128
 
 Axes = tuple[str, str, str]
 """A letter for each axis of the two operands, and of the result."""
@@ -47,9 +49,18 @@ def stored(x: Float[Array, "..."]) -> Float[Array, "..."]:
     return _store.bind(jnp.asarray(x, float))
 
 
-def _divided_by_one(x: Array) -> Array:
-    """XLA repeats no division. The barrier hides this one until only LLVM is left to remove it."""
+def _in_memory(x: Array) -> Array:
+    """XLA repeats no division, and LLVM removes this one. But XLA may still move the arithmetic
+    into a single reader, whose layout need not vectorise. It moves nothing across a call.
+    """
+    if x.size >= _WORTH_A_CALL:
+        return set_xla_metadata(_identity(x), inlineable="false")
     return lax.div(*lax.optimization_barrier((x, lax.full_like(x, 1))))
+
+
+@jax.jit
+def _identity(x: Array) -> Array:
+    return lax.optimization_barrier(x)
 
 
 def calls_library(a: Any, b: Any, axes: Axes) -> bool:
@@ -154,7 +165,7 @@ _store = jex.Primitive("store")
 _store.def_impl(lambda x: x)
 _store.def_abstract_eval(lambda x: x)
 mlir.register_lowering(_store, lambda _, x: [x])
-mlir.register_lowering(_store, mlir.lower_fun(_divided_by_one, False), platform="cpu")
+mlir.register_lowering(_store, mlir.lower_fun(_in_memory, False), platform="cpu")
 batching.defvectorized(_store)
 ad.deflinear2(_store, lambda cotangent, _: [_store.bind(cotangent)])
 

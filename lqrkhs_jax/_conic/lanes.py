@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from .._contraction import einsum, stored
@@ -24,16 +25,17 @@ class Lanes(eqx.Module):
     `barrier` is the value of σ z at which a smoothed solve stops.
     """
 
-    matrix: Float[Array, "... coefficients rows width stages"]
+    matrix: Float[Array, "... coefficients width rows*stages"]
     offset: Float[Array, "... coefficients lanes"]
     active: Float[Array, "... lanes"]
     size: Float[Array, "... lanes"]
     penalty: Float[Array, "... lanes"] | None
     barrier: Float[Array, "... lanes"] | None
+    rows: int = eqx.field(static=True)
 
     @property
     def sides(self) -> int:
-        return self.active.shape[-1] // (self.matrix.shape[-3] * self.matrix.shape[-1])
+        return self.active.shape[-1] // self.matrix.shape[-1]
 
     def cone(self, coupled: Array | bool) -> Cone:
         return Cone(coupled, self.offset.shape[-2], self.penalty is not None)
@@ -43,22 +45,27 @@ class Lanes(eqx.Module):
         return Pieces(p + (1 - self.active), q, r + (1 - self.active))
 
     def values(self, w: Float[Array, "stages width"]) -> Coefficients:
-        values = einsum("jrws,ws->jrs", self.matrix, stored(w.T)).reshape(len(self.matrix), -1)
-        return jnp.concatenate([values, -values], axis=1) if self.sides == 2 else values
+        values = einsum("jwl,wl->jl", self.matrix, stored(jnp.tile(w.T, self.rows)))
+        if self.sides == 1:
+            return values
+        return einsum("jl,d->jdl", values, np.array([1.0, -1.0])).reshape(len(values), -1)
 
     def force(self, dual: Coefficients) -> Float[Array, "stages width"]:
         """The transpose of `values`."""
-        by_row = einsum("jrws,jrs->rws", self.matrix, self._by_row(jnp.subtract, dual))
-        return einsum("rws,r->ws", by_row, jnp.ones(len(by_row))).T
+        by_row = einsum("jwl,jl->wl", self.matrix, self._by_row(jnp.subtract, dual))
+        return einsum("wrs,r->ws", self._split(by_row), jnp.ones(self.rows)).T
 
     def hessian(self, stiffness: Float[Array, "k k lanes"]) -> Float[Array, "stages width width"]:
         """The matrix of w ↦ force(stiffness values(w))."""
-        weighted = einsum("jkrs,krws->jrws", self._by_row(jnp.add, stiffness), self.matrix)
-        return einsum("jrvs,jrws->vws", self.matrix, weighted).transpose(2, 0, 1)
+        weighted = einsum("jkl,kwl->jwl", self._by_row(jnp.add, stiffness), self.matrix)
+        pair = self._split(self.matrix), self._split(weighted)
+        return einsum("jvrs,jwrs->vws", *pair).transpose(2, 0, 1)
 
-    def _by_row(self, merge: Callable[..., Array], x: Array) -> Float[Array, "... rows stages"]:
-        x = stored(merge(*jnp.split(x, 2, axis=-1))) if self.sides == 2 else x
-        return x.reshape(*x.shape[:-1], -1, self.matrix.shape[-1])
+    def _by_row(self, merge: Callable[..., Array], x: Array) -> Float[Array, "... rows*stages"]:
+        return stored(merge(*jnp.split(x, 2, axis=-1))) if self.sides == 2 else x
+
+    def _split(self, x: Array) -> Float[Array, "... rows stages"]:
+        return x.reshape(*x.shape[:-1], self.rows, -1)
 
 
 def lay_out(
@@ -71,12 +78,13 @@ def lay_out(
     offset = rows.signs * (rows.matrix[:, None, ..., -1] - rows.limit) - margin
     active, pieces = rows.active.astype(float), max(offset.shape[-1] - 2, 1)
     return Lanes(
-        chunked(rows.matrix[..., :-1], chunk_length(len(active))).transpose(0, 3, 2, 4, 1),
+        pack(rows.matrix[:, None, ..., :-1]),
         pack(jnp.where(rows.active[..., None], offset, 0)),
         pack(active),
         pack(jnp.broadcast_to(size, active.shape)),
         None if rows.penalty is None else pack(active * rows.penalty[:, None]),
         None if barrier is None else pack(active * barrier[:, None, None] / (2 * pieces)),
+        active.shape[-1],
     )
 
 
