@@ -6,6 +6,7 @@ on. Its answer is then inspected, and if a bound could be broken it resumes with
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -26,20 +27,14 @@ from .._model.standard import Model
 from . import conflict, flows, warm
 from .assembly import assemble, barrier, event_cost, event_forces, is_convex, knot_states
 from .base import Request
-from .inspection import Report, RowReport, blame, bulges, inspect
+from .inspection import Report, RowReport, inspect
+from .margins import NEGLIGIBLE, Margin, blame, in_coefficients, raised
 from .probes import probe
 from .stationarity import Point, Slack
 from .transcription import transcribe
 from .verdict import Verdict, judge
 
 _MOST_PHASES = 5
-_NEGLIGIBLE = 0.2
-"""The share of the tolerance below which an error needs no margin."""
-
-
-class Margin(NamedTuple):
-    bulge: PerRow
-    flat: PerRow
 
 
 class Attempt(NamedTuple):
@@ -83,15 +78,10 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
         + program.cost.sum()
         + sum(r.limit.sum() + r.matrix.sum() for r in program.rows)
     )
-    pinned, natural = _pinned(program), _natural_sizes(program, found)
+    natural = _natural_sizes(program, found)
     bare = tuple(Margin(*[jnp.zeros(rows.active.shape)] * 2) for rows in program.rows)
     refinable = False if goal is None else goal < jnp.inf
-
-    def lowered(sizes: Sizes, margins: tuple[Margin, ...]) -> tuple[PerRow, ...]:
-        return tuple(
-            bulges(intervals, bulge) + (flat - _leeway(rows, size, pinned, tolerance))[..., None]
-            for rows, size, (bulge, flat) in zip(program.rows, sizes.rows, margins, strict=True)
-        )
+    lowered = functools.partial(in_coefficients, program, intervals, tolerance)
 
     def phase(last: _Phase) -> _Phase:
         first, total = last.number == 0, lowered(last.sizes, last.margins)
@@ -126,7 +116,7 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
             first | (4 * new < old) for new, old in zip(sizes.rows, last.sizes.rows, strict=True)
         ]
         rows = zip(program.rows, last.margins, report.rows, dips, sizes.rows, afresh, strict=True)
-        margins = tuple(_raised(*row, tolerance) for row in rows)
+        margins = tuple(raised(*row, tolerance) for row in rows)
         # At the pause the margins are yet to be paid for.
         priced = select(first, margins, last.margins)
         verdict = judge(
@@ -219,26 +209,8 @@ def _slack(
     rows: Rows, margin: PerRow, size: Array, duals: PerRow, run: Run, tolerance: float
 ) -> Slack:
     floors = margin - run.totals.infeasibility * size[..., None]
-    negligible = jnp.broadcast_to(_NEGLIGIBLE * tolerance * size, rows.active.shape)
+    negligible = jnp.broadcast_to(NEGLIGIBLE * tolerance * size, rows.active.shape)
     return Slack(rows.values(run.iterate.w), rows.limit, floors, duals, negligible)
-
-
-def _pinned(program: Program) -> Bool[Array, " stages"]:
-    """The stages next to the start or to a waypoint, where a row may have no choice."""
-    stage = jnp.arange(program.shape[0])
-    if program.equalities is None:
-        return stage == 0
-    distance = stage[:, None] - program.equalities.stage
-    return (stage == 0) | jnp.any((distance == 0) | (distance == 1), axis=1)
-
-
-def _leeway(rows: Rows, size: Array, pinned: Array, tolerance: float) -> PerRow:
-    """The part of the tolerance that is spent so that a row with no room still has an interior."""
-    cramped = pinned[:, None, None]
-    if rows.limit.shape[1] == 2:
-        narrow = (rows.limit[:, 1] - rows.limit[:, 0]).min(-1) <= tolerance * size.min(0)
-        cramped = cramped | (narrow & rows.active.all(1))[:, None]
-    return tolerance * size * jnp.where(cramped, 0.3, 0.01)
 
 
 def _natural_sizes(program: Program, found: start.Survey) -> Sizes:
@@ -267,24 +239,3 @@ def _sizes(scaled: Scaled, run: Run, report: Report, first: Sizes) -> Sizes:
 def _dips(rows: Rows, report: RowReport, size: Array) -> PerRow:
     """How far each hard row may be broken, relative to its size."""
     return jnp.where(rows.active & (rows.penalty is None), report.dip / size, 0)
-
-
-def _raised(
-    rows: Rows,
-    margin: Margin,
-    report: RowReport,
-    dips: PerRow,
-    size: Array,
-    afresh: Array,
-    tolerance: float,
-) -> Margin:
-    if rows.penalty is not None:
-        return margin
-    need = report.need
-    bulge = jnp.where(
-        afresh,
-        1.5 * need,
-        jnp.maximum(margin.bulge + 1.5 * report.further * (dips > 0.5), 1.25 * need),
-    )
-    doubt = 1.5 * jnp.maximum(report.doubt - _NEGLIGIBLE * tolerance * size, 0)
-    return Margin(bulge, jnp.maximum(~afresh * margin.flat, doubt))

@@ -3,7 +3,6 @@
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -20,7 +19,7 @@ from .polynomials import COEFFICIENTS, NODES
 from .probes import Misfits
 from .rows import Group, groups
 from .stationarity import Point, Slack, Stationarity, stationarity
-from .transcription import Coverage, coverage, has_layer
+from .transcription import Coverage, bulge_shape, coverage, has_layer
 
 
 class RowReport(NamedTuple):
@@ -60,31 +59,6 @@ def inspect(
     return Report(
         costs[:, 0], costs[:, 1], states[:, 0], states[:, 1], reports, Stationarity(*gradient.T)
     )
-
-
-def _bulge_shape(intervals: Intervals) -> Float[Array, "intervals coefficients"]:
-    """It vanishes wherever the polynomial meets the slack at a knot."""
-    index = np.arange(COEFFICIENTS)
-    return 1.0 * (has_layer(intervals)[:, None] | (index > 0) & (index < COEFFICIENTS - 1))
-
-
-def bulges(intervals: Intervals, heights: PerRow) -> PerRow:
-    """The coefficients of margins that are at least that high.
-
-    A jump in a margin would make the input jump, and so cause the layer that it is to cover. Around
-    a layer the margins are therefore joined at the knots.
-    """
-    layered = has_layer(intervals)[:, None, None]
-    beside = jnp.pad(layered * heights, ((1, 1), (0, 0), (0, 0)))
-    at_knots = (beside[1:] + beside[:-1])[..., None]
-    s, own = np.linspace(0, 1, COEFFICIENTS), (~layered * heights)[..., None]
-    return own * _bulge_shape(intervals)[:, None, None] + (1 - s) * at_knots[:-1] + s * at_knots[1:]
-
-
-def blame(intervals: Intervals, heights: PerRow, duals: PerRow) -> Float[Array, " intervals"]:
-    """What each interval's bulges cost, less what it pays for any. These add up to zero."""
-    margins, pull_back = jax.vjp(functools.partial(bulges, intervals), heights)
-    return jnp.sum(heights * pull_back(duals)[0] - jnp.sum(duals * margins, -1), (1, 2))
 
 
 def _inspect(
@@ -202,7 +176,7 @@ def _row_report(
     # The slack minus its polynomial, then minus only what is above the floors, then itself.
     parts = jnp.stack([coefficients, coefficients - known.floors, 0 * coefficients])
     parts = stored(slack - einsum("pisrj,ijk->pisrk", stored(parts), basis))
-    shape = einsum("ij,ijk->ik", _bulge_shape(panel.intervals), basis)[:, None, None]
+    shape = einsum("ij,ijk->ik", bulge_shape(panel.intervals), basis)[:, None, None]
 
     past_layer = panel.s >= polynomials.contacts()[1, 0] * has_layer(panel.intervals)[:, None]
     ratios = (-parts[0] - known.negligible[..., None]) / jnp.maximum(shape, 1e-3)

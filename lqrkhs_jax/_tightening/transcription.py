@@ -32,6 +32,12 @@ def has_layer(intervals: Intervals) -> Bool[Array, " intervals"]:
     return intervals.stiffness > _LAYERED
 
 
+def bulge_shape(intervals: Intervals) -> Float[Array, "intervals coefficients"]:
+    """It vanishes wherever the polynomial meets the slack at a knot."""
+    index = np.arange(COEFFICIENTS)
+    return 1.0 * (has_layer(intervals)[:, None] | (index > 0) & (index < COEFFICIENTS - 1))
+
+
 class Coverage(NamedTuple):
     """Where a group's rows apply. `fill` replaces a limit on a part where it is infinite."""
 
