@@ -49,7 +49,7 @@ def stored(x: Float[Array, "..."]) -> Float[Array, "..."]:
     return _store.bind(jnp.asarray(x, float))
 
 
-def _in_memory(x: Array) -> Array:
+def _in_memory(x: Array) -> Any:
     """XLA repeats no division, and LLVM removes this one. But XLA may still move the arithmetic
     into a single reader, whose layout need not vectorise. It moves nothing across a call.
     """

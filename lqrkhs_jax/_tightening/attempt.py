@@ -116,7 +116,7 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
             first | (4 * new < old) for new, old in zip(sizes.rows, last.sizes.rows, strict=True)
         ]
         rows = zip(program.rows, last.margins, report.rows, dips, sizes.rows, afresh, strict=True)
-        margins = tuple(raised(*row, tolerance) for row in rows)
+        margins = tuple(raised(*row, tolerance=tolerance) for row in rows)
         # At the pause the margins are yet to be paid for.
         priced = select(first, margins, last.margins)
         verdict = judge(
