@@ -1,8 +1,8 @@
 """Times the solver beside the fastest peer at equal accuracy, and at large sizes.
 
-    python experiments/benchmark.py [race] [layers] [sizes] [sweeps]
+    python experiments/benchmark.py [race] [layers] [sizes] [sweeps] [features]
 
-`race` and `layers` need the `peers` extra. Each figure is the least time over repeated calls.
+It needs the `peers` extra. Each figure is the least time over repeated calls.
 """
 
 import functools
@@ -17,7 +17,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import peers
+from feature_times import features
 from problems import GRAVITY, bryson_denham
+from timing import seconds, show
 
 import lqrkhs_jax as lq
 
@@ -62,16 +64,6 @@ def large(n=50, m=10):
     return lq.Problem(
         system, t1=5, x0=np.r_[np.zeros(5), 2 * rng.normal(size=n - 5)], constraints=[limits]
     )
-
-
-def seconds(run, *args):
-    jax.block_until_ready(run(*args))
-    times = []
-    while len(times) < 2 or sum(times) < 0.5:
-        start = time.perf_counter()
-        jax.block_until_ready(run(*args))
-        times.append(time.perf_counter() - start)
-    return min(times)
 
 
 @jax.jit
@@ -177,16 +169,10 @@ def sizes():
             f"{count} intervals",
             {"ms": 1e3 * seconds(compiled, problem, knots), "MB": memory / 1e6},
         )
-    sol = lq.solve(problem)
-    calls = {
-        "eager solve": lambda: lq.solve(problem),
-        "jitted solve": functools.partial(jax.jit(lambda p: lq.solve(p, throw=False)), problem),
-        "x at 100,000 times": functools.partial(sol.x, jnp.linspace(0, 1, 100_000)),
-        "certify": lambda: lq.certify(sol),
-        "50 states, 10 inputs": functools.partial(lq.solve, large()),
-    }
-    for name, call in calls.items():
-        show(name, {"ms": 1e3 * seconds(call)})
+    eager, jitted = lq.solve, jax.jit(functools.partial(lq.solve, throw=False))
+    for name, problem in {"2 states": bryson_denham(), "50 states, 10 inputs": large()}.items():
+        times = {"eager ms": seconds(eager, problem), "jit ms": seconds(jitted, problem)}
+        show(name, {key: 1e3 * value for key, value in times.items()})
 
 
 def sweeps():
@@ -202,13 +188,9 @@ def sweeps():
     )
 
 
-def show(name, figures):
-    print(f"{name:22}", *(f"{key} {value:<8.3g}" for key, value in figures.items()), flush=True)
-
-
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores")
-    parts = {"sweeps": sweeps, "race": race, "layers": layers, "sizes": sizes}
+    parts = {"sweeps": sweeps, "race": race, "layers": layers, "sizes": sizes, "features": features}
     for part in sys.argv[1:] or parts:
         parts[part]()

@@ -1,6 +1,6 @@
 """Solves seeded random problems with default settings, and checks every answer.
 
-    python experiments/stress.py [--count 2000] [--first 0] [--families 0 1 ...]
+    python experiments/stress.py [--count 2000] [--first 0] [--families 0 1 ...] [--capped]
 
 An answer is wrong if SciPy's replay breaks a promise, if a solve at a tighter `rtol` finds a
 trajectory that is cheaper by more than `rtol`, or if a feasible problem is called infeasible.
@@ -58,10 +58,10 @@ def unbounded(problem, sol):
     return lq.solve(unpinned, throw=False, **CAPPED)
 
 
-def judge(drawn: Drawn, differentiate: bool = False) -> tuple[str, str]:
+def judge(drawn: Drawn, differentiate: bool = False, **options) -> tuple[str, str]:
     """The verdict, which starts with "wrong" if a promise is broken, and details."""
     problem = drawn.problem
-    sol = lq.solve(problem, throw=False)
+    sol = lq.solve(problem, throw=False, **options)
     if differentiate:
         slopes = jax.tree.leaves(eqx.filter(gradient(problem, **CAPPED), eqx.is_inexact_array))
         if not all(np.isfinite(slope).all() for slope in slopes):
@@ -83,6 +83,7 @@ def main() -> int:
     parser.add_argument("--count", type=int, default=2000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--families", type=int, nargs="*", default=range(len(FAMILIES)))
+    parser.add_argument("--capped", action="store_true", help="as under jit: 128 intervals")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     totals = collections.Counter()
@@ -91,7 +92,7 @@ def main() -> int:
         seeds = range(options.first, options.first + round(share * options.count))
         for seed in tqdm(seeds, disable=None, leave=False):
             drawn = draw(family, seed)
-            verdict, details = judge(drawn, differentiate=True)
+            verdict, details = judge(drawn, differentiate=True, **CAPPED if options.capped else {})
             tally[verdict] += 1
             if verdict not in ("solved", "proved infeasible"):
                 tqdm.write(f"  seed {seed} ({', '.join(drawn.labels)}): {verdict}. {details}")

@@ -68,7 +68,7 @@ def calls_library(a: Any, b: Any, axes: Axes) -> bool:
     sizes, (left, right, result) = _sizes(axes, (a, b)), map(set, axes)
     groups = left - right, right - left, left - result
     rows, columns, terms = (math.prod(sizes[k] for k in group) for group in groups)
-    return rows * columns * terms > _LARGEST_PRODUCT and terms >= 8 or terms > 1024
+    return rows * columns * terms > _LARGEST_PRODUCT and terms >= 16 or terms > 1024
 
 
 def _sizes(axes: Any, operands: Any) -> dict[str, int]:
@@ -139,7 +139,7 @@ def _add_slices(
         )
         return _add_slices(total, x, y, axes, summed, shape)
 
-    length = max(8 * sizes[k] // count, 1)
+    length = max(15 * sizes[k] // count, 1)
     blocks, remainder = divmod(sizes[k], length)
     if remainder or total is None:
         total = (

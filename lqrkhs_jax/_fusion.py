@@ -17,16 +17,17 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array
 
 from ._contraction import LARGEST_REDUCTION, calls_library
+from ._rewrites import is_written_out
 
 _SIMPLE = """
     abs add add_any and atan2 broadcast_in_dim bitcast_convert_type cbrt ceil clamp concatenate
     convert_element_type copy cos div dynamic_slice dynamic_update_slice empty empty2 eq exp expm1
     floor gather ge gt integer_pow iota is_finite le le_to log log1p logistic lt lt_to max min mul
-    ne neg not optimization_barrier or pad pow reduce_precision rem reshape rev round rsqrt
-    select_n shift_right_arithmetic sign sin slice split sqrt square squeeze stack stop_gradient
-    store sub tanh tile transpose unstack unvmap_any
+    ne neg not optimization_barrier or pad platform_index pow reduce_precision rem reshape rev round
+    rsqrt scratch select_n shift_right_arithmetic sign sin slice split sqrt square squeeze stack
+    stop_gradient store sub tanh tile transpose unstack unvmap_any
 """
-_REDUCTIONS = "argmax argmin cumsum reduce_and reduce_max reduce_min reduce_or reduce_sum"
+_REDUCTIONS = "argmax argmin cpu_reduction cumsum"
 _CALLS = """
     checkpoint closed_call cond custom_jvp_call custom_vmap_call jit remat2 scan while
 """
@@ -98,6 +99,8 @@ def _is_inline(eqn: Any) -> bool:
     name = eqn.primitive.name
     if name == "contract":
         return not calls_library(eqn.invars[0].aval, eqn.invars[1].aval, eqn.params["axes"])
+    if name == "cpu_reduction" and is_written_out(eqn.invars[0].aval.shape, eqn.params["axes"]):
+        return True
     if name in _names(_REDUCTIONS):
         return math.prod(eqn.invars[0].aval.shape) <= LARGEST_REDUCTION
     if _is_call(eqn):

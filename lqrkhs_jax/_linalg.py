@@ -1,5 +1,7 @@
 """Dense algebra on small blocks, where fused arithmetic runs far faster than a library call."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from ._contraction import einsum, stored
 from ._loops import on_cpu
 
 SMALL = 8
+_PIVOTS_AT_ONCE = 3
 
 
 def transpose(matrix: Float[Array, "... i j"]) -> Float[Array, "... j i"]:
@@ -35,9 +38,8 @@ def largest(x: Float[Array, "..."], axis: int) -> Float[Array, "..."]:
 
 
 def is_definite(matrix: Float[Array, "... n n"]) -> Bool[Array, "..."]:
-    n = matrix.shape[-1]
-    reduce = jnp.vectorize(lambda x: eliminate(x, n - 1), signature="(n,n)->(n,n)")
-    return ((reduce(symmetric(matrix)) * np.eye(n)).sum(-1) > 0).all(-1)
+    pivots = jnp.vectorize(lambda x: eliminate(x, len(x))[1], signature="(n,n)->(n)")
+    return (pivots(symmetric(matrix)) > 0).all(-1)
 
 
 @jax.custom_jvp
@@ -82,22 +84,41 @@ def _entry(x: Array, index: Array, axis: int) -> Array:
     return lax.dynamic_index_in_dim(x, index, axis % x.ndim, False, allow_negative_indices=False)
 
 
-def eliminate(matrix: Float[Array, "n n"], count: int) -> Float[Array, "n n"]:
+def eliminate(
+    matrix: Float[Array, "n n"], count: int
+) -> tuple[Float[Array, "n n"], Float[Array, " count"]]:
     """Gaussian elimination, in place, of the first `count` unknowns of a semidefinite matrix.
 
-    With the leading block L D Lᵀ, the result holds D on its diagonal and L⁻¹ below that. Under
-    the block is −(what stood there) × block⁻¹, and the trailing block is the Schur complement.
+    With the leading block L D Lᵀ, the result holds L⁻¹ − I there, and comes with D. Under the
+    block is −(what stood there) × block⁻¹, and the trailing block is the Schur complement.
     """
     index = np.arange(len(matrix))
 
-    def step(j: Array, matrix: Array) -> Array:
-        row, below = _entry(matrix, j, 0), index > j
-        pivot = _entry(row, j, 0)
-        ratio = jnp.where(below, _entry(matrix, j, 1), 0) / jnp.where(pivot > 0, pivot, jnp.inf)
-        kept = jnp.where(below[:, None] & (index == j), 0, matrix)
-        return kept - ratio[:, None] * stored(jnp.where(index == j, 1, row))
+    def block(first: Any, size: int, matrix: Array, pivots: Array) -> tuple[Array, Array]:
+        """Only the pivots' own rows are kept up to date, and the rest take one pass."""
+        updates, last = [], first + size - 1
+        for j in (first + i for i in range(size)):
+            row = _entry(matrix, j, 0)
+            for k, ratio, above in updates:
+                row = jnp.where(index == k, 0, row) - _entry(ratio, j, 0) * above
+            row = stored(row)
+            pivot = _entry(row, j, 0)
+            pivots = jnp.where(index[:count] == j, pivot, pivots)
+            ratio = jnp.where(index > j, row, 0) / jnp.where(pivot > 0, pivot, jnp.inf)
+            updates.append((j, ratio, jnp.where(index == j, 1, row)))
+        matrix = jnp.where((first <= index) & (index <= last), 0, matrix)
+        for j, ratio, row in updates:
+            matrix -= ratio[:, None] * stored(jnp.where((j < index) & (index <= last), 0, row))
+        return matrix, pivots
 
-    return lax.fori_loop(0, count, step, matrix, unroll=count <= 3 or not on_cpu())
+    state, size = (matrix, jnp.zeros(count)), _PIVOTS_AT_ONCE
+    blocks, rest = divmod(count, size)
+    if blocks > 1 and on_cpu():
+        state = lax.fori_loop(0, blocks, lambda i, state: block(i * size, size, *state), state)
+    else:
+        for i in range(blocks):
+            state = block(i * size, size, *state)
+    return block(count - rest, rest, *state) if rest else state
 
 
 def reciprocal(pivot: Float[Array, "..."]) -> Float[Array, "..."]:

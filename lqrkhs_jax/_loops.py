@@ -11,8 +11,11 @@ from jax import lax
 from jaxtyping import Array, Int, PyTree
 
 from ._opaque import kernel
+from ._scratch import scratch
 
 CHUNK = 8
+_LONGEST_CHUNK = 32
+_VECTOR = 4
 
 
 def on_cpu() -> bool:
@@ -43,21 +46,13 @@ def scan_live(
     length = len(jax.tree.leaves(xs)[0])
     step = jax.jit(step, inline=True)  # so that it is traced once
 
-    def take(index: Any) -> PyTree:
-        options = {"keepdims": False, "allow_negative_indices": False}
-        return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, **options), xs)
-
     def body(count: Array, state: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
         index = live - 1 - count if reverse else count
-        carry, y = step(state[0], take(index))
+        carry, y = step(state[0], _take(xs, index))
+        return carry, _put(state[1], index, y)
 
-        def put(ys: Array, y: Array) -> Array:
-            return lax.dynamic_update_index_in_dim(ys, y, index, 0, allow_negative_indices=False)
-
-        return carry, jax.tree.map(put, state[1], y)
-
-    shapes = step.eval_shape(init, take(0))[1]
-    blank = jax.tree.map(lambda y: jnp.zeros((length, *y.shape), y.dtype), shapes)
+    shapes = step.eval_shape(init, _take(xs, 0))[1]
+    blank = jax.tree.map(lambda y: scratch((length, *y.shape), y.dtype), shapes)
     return lax.fori_loop(0, live, body, (init, blank))
 
 
@@ -69,14 +64,41 @@ def map_live(fn: Callable[..., PyTree], live: Int[Array, ""] | None, *xs: PyTree
     return scan_live(lambda _, x: (None, fn(*x)), None, xs, live)[1]
 
 
+def update_live(
+    fn: Callable[..., tuple], live: Int[Array, ""] | None, *xs: PyTree
+) -> tuple[PyTree, PyTree]:
+    """Likewise for an `fn` that returns a pair, whose first part overwrites the last of `xs`."""
+    length = len(jax.tree.leaves(xs)[0])
+    if live is None or length == 1:
+        return map_live(fn, live, *xs)
+
+    def step(state: PyTree, item: tuple[Array, PyTree]) -> tuple[PyTree, PyTree]:
+        new, y = fn(*item[1], _take(state, item[0]))
+        return _put(state, item[0], new), y
+
+    return scan_live(step, xs[-1], (jnp.arange(length), xs[:-1]), live)
+
+
+def _take(tree: PyTree, index: Any) -> PyTree:
+    options = {"keepdims": False, "allow_negative_indices": False}
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, **options), tree)
+
+
+def _put(tree: PyTree, index: Array, entry: PyTree) -> PyTree:
+    def put(x: Array, entry: Array) -> Array:
+        return lax.dynamic_update_index_in_dim(x, entry, index, 0, allow_negative_indices=False)
+
+    return jax.tree.map(put, tree, entry)
+
+
 def padded_length(stages: int) -> int:
-    """The least count, from `stages` up, that `chunk_length` cuts evenly."""
-    return stages + -stages % CHUNK if stages > CHUNK else stages
+    """The least count, from `stages` up, that `chunk_length` cuts evenly into whole vectors."""
+    return stages + -stages % (CHUNK if stages > _LONGEST_CHUNK else _VECTOR)
 
 
 def chunk_length(stages: int) -> int:
     """How many stages to treat at once: few enough for a CPU's cache, but all of them on a GPU."""
-    return CHUNK if on_cpu() and stages % CHUNK == 0 else stages
+    return CHUNK if on_cpu() and stages % CHUNK == 0 and stages > _LONGEST_CHUNK else stages
 
 
 def chunked(tree: PyTree, length: int) -> PyTree:
@@ -101,9 +123,7 @@ def add_at(total: Array, index: Int[Array, " count"], terms: Array) -> Array:
         return total.at[index].add(terms)
 
     def add(total: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
-        options = {"axis": 0, "allow_negative_indices": False}
-        entry = lax.dynamic_index_in_dim(total, item[0], **options) + item[1]
-        return lax.dynamic_update_index_in_dim(total, entry, item[0], **options), None
+        return _put(total, item[0], _take(total, item[0]) + item[1]), None
 
     return lax.scan(add, total, (index, terms))[0]
 

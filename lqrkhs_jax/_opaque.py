@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 from jaxtyping import Array, PyTree
 
-from . import _fusion
+from . import _fusion, _rewrites
 
 _fusing = contextvars.ContextVar("fusing", default=False)
 
@@ -115,7 +115,10 @@ def _prune(wanted: list[bool], eqn: Any) -> tuple[list[bool], Any]:
 
 def _lower(context: Any, *args: Any, jaxpr: Any, fuse: bool, on_cpu: bool = False) -> Any:
     plain = functools.partial(_evaluate, jaxpr=jaxpr)
-    fused = functools.partial(_fusion.evaluate, jaxpr, ())
+
+    def fused(*args: Array) -> list[Array]:
+        return _fusion.evaluate(_rewrites.for_cpu(jaxpr), (), *args)
+
     with jax.enable_x64():
         return mlir.lower_fun(fused if fuse and on_cpu else plain)(context, *args)
 

@@ -1,5 +1,6 @@
 """The entry point: checks the options, finds the optimum and attaches its derivatives."""
 
+import copy
 import dataclasses
 import functools
 from typing import Any, NamedTuple
@@ -81,9 +82,8 @@ def solve(
         max_steps=max_steps,
     )
     # Outside `jit` and `vmap` this leaves concrete values, even under a derivative.
-    frozen = model, options
-    if is_traced(frozen):
-        frozen = lax.stop_gradient(frozen)
+    traced = is_traced((model, options))
+    frozen = lax.stop_gradient((model, options)) if traced else (model, options)
 
     def within(cap: int) -> tuple[Solution, Array]:
         outcome, faults, cramped = _find(*frozen, cap=cap)
@@ -97,7 +97,7 @@ def solve(
     if is_traced(solution.result):
         return checked(solution) if throw else solution
     raise_if_failed(solution, throw=throw)
-    return solution if knots is not None or is_traced(solution) else _trimmed(solution)
+    return solution if knots is not None or traced else _trimmed(solution)
 
 
 def initial_state(
@@ -146,8 +146,10 @@ def prepare(
     rtol, cap = as_numbers("rtol", rtol), None if intervals is None else int(intervals)
     if isinstance(tightening, Cones) and not model.bounds:
         tightening = Pointwise()  # which then relaxes nothing, and needs no search for a mesh
-    tightening = tightening.checked(model)
-    model = tightening.named(model)
+    # Called through the class, because Equinox takes 0.1 ms to bind the two methods.
+    kind: Any = type(tightening)
+    tightening = kind.checked(tightening, model)
+    model = kind.named(tightening, model)
     return model, _Options(tightening, knots, rtol, smoothing, max_steps, warm_start), cap
 
 
@@ -253,10 +255,11 @@ def raise_if_failed(solution: Solution, *, throw: bool) -> None:
 
 
 def _trimmed(solution: Solution) -> Solution:
-    count = int(solution.stats["intervals"])
-
+    count = int(np.asarray(solution.stats["intervals"]))
     knots = np.asarray(solution.knots)[: count + 1]
     multipliers = tuple(np.asarray(m)[:count] if m.ndim == 2 else m for m in solution.multipliers)
     device = solution.cost.sharding if solution.cost.committed else None
     knots, multipliers = jax.device_put((knots, multipliers), device)
-    return dataclasses.replace(solution, knots=knots, multipliers=multipliers)
+    trimmed = copy.copy(solution)  # `dataclasses.replace` would take 0.2 ms to check every field
+    vars(trimmed).update(knots=knots, multipliers=multipliers)
+    return trimmed

@@ -9,8 +9,10 @@ import scipy.linalg
 from lqrkhs_jax._conic import riccati
 from lqrkhs_jax._conic.program import Program
 from lqrkhs_jax._contraction import einsum
-from lqrkhs_jax._linalg import inverse, is_definite
+from lqrkhs_jax._linalg import eliminate, inverse, is_definite
+from lqrkhs_jax._loops import map_live
 from lqrkhs_jax._opaque import kernel
+from lqrkhs_jax._scratch import recycling_loop
 
 
 @pytest.mark.parametrize(
@@ -38,6 +40,39 @@ def test_fused_products_and_their_gradients(subscripts, left, right):
     ours = results(lambda a, b: kernel(lambda: einsum(subscripts, a, b)))
     theirs = results(lambda a, b: jnp.einsum(subscripts, a, b))
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-10), ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "min", "any", "all"])
+def test_fused_reductions_match_numpy(name):
+    x = np.random.default_rng(3).normal(size=(66, 3, 37)) - 1
+    x[1, 0, :3], x[2, 1, 5], x[3, 2, 7], x[4] = [np.inf, 0, -0.0], np.nan, -np.nan, -np.inf
+    x = x > -2 if name in ("any", "all") else x
+    axes = [0, 1, 2, (0, 2), None]
+    found = jax.jit(lambda x: kernel(lambda: [getattr(jnp, name)(x, axis) for axis in axes]))(x)
+    with np.errstate(invalid="ignore"):
+        for axis, ours in zip(axes, found, strict=True):
+            np.testing.assert_allclose(ours, getattr(np, name)(x, axis), rtol=1e-12)
+
+
+@pytest.mark.parametrize(("size", "count"), [(4, 1), (5, 3), (7, 5), (14, 10), (6, 6)])
+def test_elimination_gives_the_cholesky_factor_and_the_schur_complement(size, count):
+    root = np.random.default_rng(size).normal(size=(size, 2 * size))
+    matrix = root @ root.T
+    found, pivots = jax.jit(eliminate, static_argnums=1)(matrix, count)
+    block, below = matrix[:count, :count], matrix[count:, :count]
+    lower, gain = np.linalg.cholesky(block), np.linalg.solve(block, below.T).T
+    unit = np.linalg.inv(lower / np.diag(lower))
+    np.testing.assert_allclose(pivots, np.diag(lower) ** 2)
+    np.testing.assert_allclose(found[:, :count], np.r_[unit - np.eye(count), -gain], atol=1e-12)
+    np.testing.assert_allclose(found[count:, count:], matrix[count:, count:] - gain @ below.T)
+
+
+def test_a_recycling_loop_keeps_its_padding_zero():
+    def body(state):
+        return state[0] + 1, map_live(lambda x: x**2 + 1, jnp.array(3), state[1])
+
+    loop = jax.jit(lambda x: recycling_loop(lambda state: state[0] < 3, body, (jnp.array(0), x)))
+    np.testing.assert_array_equal(loop(np.arange(5.0))[1], [5, 26, 677, 0, 0])
 
 
 def test_inverse_and_definiteness_in_any_units():

@@ -79,8 +79,7 @@ def test_a_bound_and_a_waypoint_that_leave_no_room():
 def test_bounds_on_several_fast_states_fit_the_cap_under_tracing(seed):
     drawn = draw(Family(4, 2, 3), seed)
     assert "stiff" in drawn.labels
-    assert lq.solve(drawn.problem, throw=False, **stress.CAPPED).result == lq.RESULTS.successful
-    assert stress.judge(drawn)[0] == "solved"
+    assert stress.judge(drawn, **stress.CAPPED)[0] == "solved"
 
 
 def test_a_peak_between_knots():

@@ -4,17 +4,17 @@ Stages are cut into chunks. Within a chunk each (side, row, stage) is one lane, 
 last axis. The methods of `Lanes` act on a single chunk.
 """
 
+import dataclasses
 from collections.abc import Callable
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from .._contraction import einsum, stored
 from .._loops import chunk_length, chunked, unchunked
 from .cones import Coefficients, Cone, Pieces
-from .program import Rows
+from .program import SIGNS, Rows
 
 PerRow = Float[Array, "stages sides rows ..."]
 
@@ -48,7 +48,7 @@ class Lanes(eqx.Module):
         values = einsum("jwl,wl->jl", self.matrix, stored(jnp.tile(w.T, self.rows)))
         if self.sides == 1:
             return values
-        return einsum("jl,d->jdl", values, np.array([1.0, -1.0])).reshape(len(values), -1)
+        return einsum("jl,d->jdl", values, jnp.array(SIGNS)).reshape(len(values), -1)
 
     def force(self, dual: Coefficients) -> Float[Array, "stages width"]:
         """The transpose of `values`."""
@@ -68,24 +68,28 @@ class Lanes(eqx.Module):
         return x.reshape(*x.shape[:-1], self.rows, -1)
 
 
-def lay_out(
-    rows: Rows,
-    margin: PerRow | float,
-    size: Float[Array, "sides rows"],
-    barrier: Float[Array, " stages"] | None,
-) -> Lanes:
-    """`rows` with each slack coefficient lowered by `margin`."""
-    offset = rows.signs * (rows.matrix[:, None, ..., -1] - rows.limit) - margin
-    active, pieces = rows.active.astype(float), max(offset.shape[-1] - 2, 1)
+def lay_out(rows: Rows, barrier: Float[Array, " stages"] | None) -> Lanes:
+    """The offsets and sizes are left for `lowered` to fill in."""
+    active, pieces = rows.active.astype(float), max(rows.limit.shape[-1] - 2, 1)
     return Lanes(
         pack(rows.matrix[:, None, ..., :-1]),
-        pack(jnp.where(rows.active[..., None], offset, 0)),
+        pack(jnp.zeros_like(rows.limit)),
         pack(active),
-        pack(jnp.broadcast_to(size, active.shape)),
+        pack(jnp.ones_like(active)),
         None if rows.penalty is None else pack(active * rows.penalty[:, None]),
         None if barrier is None else pack(active * barrier[:, None, None] / (2 * pieces)),
         active.shape[-1],
     )
+
+
+def lowered(
+    lanes: Lanes, rows: Rows, margin: PerRow | float, size: Float[Array, "sides rows"]
+) -> Lanes:
+    """The `lanes` of `rows`, with each slack coefficient lowered by `margin`."""
+    offset = rows.signs * (rows.matrix[:, None, ..., -1] - rows.limit) - margin
+    offset = pack(jnp.where(rows.active[..., None], offset, 0))
+    size = pack(jnp.broadcast_to(size, rows.active.shape))
+    return dataclasses.replace(lanes, offset=offset, size=size)
 
 
 def pack(array: PerRow) -> Float[Array, "chunks ... lanes"]:

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._contraction import stored
 from .._linalg import matvec
-from .._loops import select
+from .._scratch import recycling_loop, scratch
 from . import newton
 from .cones import Pieces, Stacked, product
 from .lanes import Lanes
@@ -55,19 +55,32 @@ class Run(NamedTuple):
     idle: Int[Array, ""]  # how many steps in a row have gained nothing
 
 
+class _Direction(NamedTuple):
+    number: Int[Array, ""]
+    step: Iterate
+    approach: Float[Array, ""]
+    level: Float[Array, ""]  # for the next one
+
+
 def minimise(scaled: Scaled, iterate: Iterate, stop: Stop) -> Run:
     def iteration(run: Run) -> Run:
         residual, totals = newton.residual(scaled, run.iterate)
         gained = _gains(run.totals, totals, stop.gap * yardstick(scaled, totals))
         run = run._replace(totals=totals, idle=jnp.where(gained, 0, run.idle + 1))
         run = run._replace(status=_status(scaled, run, stop))
-        return lax.cond(
-            run.status == Status.RUNNING, lambda: _advance(scaled, run, residual), lambda: run
+        # A loop of at most one pass, because a branch would copy the iterate.
+        return recycling_loop(
+            lambda now: (now.status == Status.RUNNING) & (now.steps == run.steps),
+            lambda now: _advance(scaled, now, residual),
+            run,
         )
 
     unknown, zero = jnp.array(jnp.inf), jnp.zeros((), int)
     first = Run(iterate, Totals(*[unknown] * len(Totals._fields)), zero, zero, unknown, zero)
-    return lax.while_loop(lambda run: run.status == Status.RUNNING, iteration, first)
+    # The second test is implied. XLA would spend seconds trying to count the passes without it.
+    return recycling_loop(
+        lambda run: (run.status == Status.RUNNING) & (run.steps <= stop.steps), iteration, first
+    )
 
 
 def yardstick(scaled: Scaled, totals: Totals) -> Float[Array, ""]:
@@ -121,15 +134,18 @@ def _advance(scaled: Scaled, run: Run, residual: Residual) -> Run:
     # Close to a barrier's goal only centring is left, which long or corrected steps would jam.
     centring = False if scaled.program.barrier is None else excess < goal
 
-    def refine(_: int, last: tuple[Iterate, Array, Array]) -> tuple[Iterate, Array, Array]:
-        bend = last[0] if centring is False else select(centring, none[0], last[0])
-        step, approach, curvature = _direction(scaled, iterate, factor, residual, bend, last[2])
+    def refine(last: _Direction) -> _Direction:
+        corrects = (last.number > 0) & ~jnp.asarray(centring)
+        step, approach, curvature = _direction(
+            scaled, iterate, factor, residual, last.step, corrects, last.level
+        )
         length = 1 / jnp.maximum(approach, 1)
         remaining = jnp.clip(1 - length + length**2 * curvature / (excess + 1e-300), 0, 1)
-        return step, approach, remaining**3 * excess / scaled.order
+        return _Direction(last.number + 1, step, approach, remaining**3 * excess / scaled.order)
 
-    none = jax.tree.map(jnp.zeros_like, iterate), jnp.zeros(()), jnp.zeros(())
-    step, stride, _ = lax.fori_loop(0, 2 if groups else 1, refine, none)
+    blank = jax.tree.map(lambda x: scratch(x.shape, x.dtype), iterate)
+    first = _Direction(jnp.array(0), blank, jnp.zeros(()), jnp.zeros(()))
+    _, step, stride, _ = recycling_loop(lambda d: d.number < (2 if groups else 1), refine, first)
     cautious, bold = _TO_BOUNDARY
     share = cautious + jnp.where(centring, 0, bold - cautious) / jnp.maximum(stride, 1)
     length = 1 / jnp.maximum(stride / share, 1)
@@ -137,27 +153,41 @@ def _advance(scaled: Scaled, run: Run, residual: Residual) -> Run:
         length, decrement = _damped(scaled, iterate.w, step.w, residual, length)
         decrement = jnp.sqrt(decrement / yardstick(scaled, run.totals))
         stride = decrement if scaled.program.barrier is None else jnp.maximum(stride, decrement)
-    sound, moved = jnp.isfinite(length + jnp.sum(step.w)), newton.moved(iterate, step, length)
+    sound = jnp.isfinite(length + jnp.sum(step.w))
     return run._replace(
-        iterate=select(sound, _stretched(scaled, run.totals, moved, length), iterate),
+        iterate=_moved(scaled, run, step, length, sound),
         status=jnp.where(sound, run.status, int(Status.STALLED)),
         steps=run.steps + 1,
         stride=stride,
     )
 
 
-def _stretched(scaled: Scaled, totals: Totals, iterate: Iterate, length: Array) -> Iterate:
-    """Lengthens multipliers that have become a ray, along which they would only creep."""
-    if not scaled.lanes:  # such a run has no ceiling, so its prices would grow without end
-        return iterate
+def _moved(scaled: Scaled, run: Run, step: Iterate, length: Array, sound: Array) -> Iterate:
+    """It also lengthens multipliers that have become a ray, along which they would only creep."""
+    here, totals = run.iterate, run.totals
     lagrangian = totals.lagrangian
     is_ray = (lagrangian > 100 * totals.magnitude + scaled.cost) & (totals.gap < 0.1 * lagrangian)
-    factor = jnp.where(is_ray & (length > 0.5), _ALONG_A_RAY, 1)
-    groups = zip(scaled.lanes, iterate.duals, strict=True)
-    duals = tuple(factor * dual if lanes.penalty is None else dual for lanes, dual in groups)
-    return Iterate(
-        iterate.w, factor * iterate.costate, factor * iterate.prices, duals, iterate.cones
+    # A run without rows has no ceiling, so its prices would grow without end.
+    stretch = jnp.where(is_ray & (length > 0.5) & bool(scaled.lanes), _ALONG_A_RAY, 1.0)
+
+    def move(value: Array, change: Array, factor: ArrayLike = 1.0) -> Array:
+        return jnp.where(sound, factor * (value + length * change), value)
+
+    def rows(lanes: Lanes, change: tuple, value: tuple) -> tuple[tuple, None]:
+        dual = move(value[0], change[0], stretch if lanes.penalty is None else 1.0)
+        return (dual, move(value[1], change[1])), None
+
+    pairs = scaled.update_groups(rows, _pairs(step), _pairs(here))[0]
+    costate, prices = (
+        move(here.costate, step.costate, stretch),
+        move(here.prices, step.prices, stretch),
     )
+    duals, cones = (tuple(pair[i] for pair in pairs) for i in range(2))
+    return Iterate(move(here.w, step.w), costate, prices, duals, cones)
+
+
+def _pairs(iterate: Iterate) -> tuple[tuple[Array, Stacked], ...]:
+    return tuple(zip(iterate.duals, iterate.cones, strict=True))
 
 
 def _direction(
@@ -166,24 +196,26 @@ def _direction(
     factor: Factor,
     residual: Residual,
     last: Iterate,
+    corrects: Array,
     level: Array,
 ) -> tuple[Iterate, Array, Array]:
-    """The step towards σ z = goal + `level`, corrected for the curvature along the `last` one.
+    """The step towards σ z = goal + `level`, which overwrites the `last` one.
 
-    With it come the reciprocal of its longest feasible multiple, and its dσ · dz.
+    If it `corrects`, it allows for the curvature along that one. With it come the reciprocal of its
+    longest feasible multiple, and its dσ · dz.
     """
     coupled = scaled.program.coupled
 
-    def aim(lanes: Lanes, block: newton.Block, lack: Array, dual: Array, cones: Stacked) -> tuple:
+    def aim(lanes: Lanes, block: newton.Block, lack: Array, last: tuple) -> tuple:
         cone = lanes.cone(coupled)
         target = level if lanes.barrier is None else level + lanes.barrier
         inverse = Pieces(*block.inverse)
-        pieces = inverse.times(target).minus(product(Pieces(*cones), cone.lift(dual), inverse))
-        stacked = pieces.stacked()
-        return stacked, lack + cone.combine(Pieces(*stacked))
+        bend = product(Pieces(*last[1]), cone.lift(last[0]), inverse).times(corrects)
+        stacked = inverse.times(target).minus(bend).stacked()
+        return (lack + cone.combine(Pieces(*stacked)), stacked), None
 
     def follow(
-        lanes: Lanes, block: newton.Block, aim: Stacked, dual: Array, cones: Stacked
+        lanes: Lanes, block: newton.Block, dual: Array, cones: Stacked, aim: Stacked
     ) -> tuple:
         lifted = lanes.cone(coupled).lift(dual)
         inverse = Pieces(*block.inverse)
@@ -195,9 +227,10 @@ def _direction(
         )
         return step, (approach.max(), Pieces(*step).dot(lifted).sum())
 
-    aims, lacks = scaled.map_groups(aim, factor.blocks, residual.duals, last.duals, last.cones)
+    pairs = scaled.update_groups(aim, factor.blocks, residual.duals, _pairs(last))[0]
+    lacks, aims = (tuple(pair[i] for pair in pairs) for i in range(2))
     step = newton.solve(scaled, factor, residual._replace(duals=lacks))
-    cones, sums = scaled.map_groups(follow, factor.blocks, aims, step.duals, iterate.cones)
+    cones, sums = scaled.update_groups(follow, factor.blocks, step.duals, iterate.cones, aims)
     approach = jnp.max(jnp.array([0.0, *(group[0].max() for group in sums)]))
     curvature = sum((group[1].sum() for group in sums), jnp.zeros(()))
     return dataclasses.replace(step, cones=cones), approach, curvature

@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, PyTree
 
 from .._contraction import einsum, stored
 from .._linalg import matvec, reciprocal
-from .._loops import chunk_length, chunked, map_live, on_cpu, unchunked
+from .._loops import chunk_length, chunked, map_live, on_cpu, unchunked, update_live
 from . import riccati
 from .cones import Bands, Coefficients, Cone, Pieces, Stacked
 from .lanes import Lanes
@@ -40,16 +40,20 @@ class Scaled(eqx.Module):
 
     def map(self, fn: Callable[..., PyTree], *xs: PyTree) -> PyTree:
         """`fn(lanes, *xs)` for each live chunk."""
-        live = self.program.live
-        chunks = None if live is None else live // chunk_length(self.program.shape[0])
-        return map_live(fn, chunks, self.lanes, *xs)
+        return map_live(fn, self._live_chunks, self.lanes, *xs)
 
-    def map_groups(self, fn: Callable[..., tuple], *xs: tuple) -> tuple[tuple, tuple]:
-        """Likewise for each group of rows alone. `fn` returns a pair."""
-        if not self.lanes:
-            return (), ()
-        pairs = self.map(lambda *groups: tuple(map(fn, *groups)), *xs)
-        return tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs)
+    def update_groups(self, fn: Callable[..., tuple], *xs: tuple) -> tuple[tuple, tuple]:
+        """Likewise for each group of rows alone, and in the manner of `update_live`."""
+
+        def chunk(*groups: tuple) -> tuple[tuple, ...]:
+            return tuple(zip(*map(fn, *groups), strict=True))
+
+        return update_live(chunk, self._live_chunks, self.lanes, *xs) if self.lanes else ((), ())
+
+    @property
+    def _live_chunks(self) -> Array | None:
+        live = self.program.live
+        return None if live is None else live // chunk_length(self.program.shape[0])
 
     @property
     def order(self) -> Float[Array, ""]:
@@ -203,9 +207,8 @@ def solve(scaled: Scaled, factor: Factor, residual: Residual) -> Iterate:
             gradient -= lanes.force(block.invert(lack))
         return gradient
 
-    def recover(groups: tuple[Lanes, ...], step: Array, blocks: tuple, lacks: tuple) -> tuple:
-        rows = zip(groups, blocks, lacks, strict=True)
-        return tuple(block.invert(lack - lanes.values(step)) for lanes, block, lack in rows)
+    def recover(lanes: Lanes, step: Array, block: Block, lack: Array) -> tuple[Array, None]:
+        return block.invert(lack - lanes.values(step)), None
 
     gradient, prices = residual.w, residual.prices / scaled.compliance
     if program.equalities is not None:
@@ -216,9 +219,6 @@ def solve(scaled: Scaled, factor: Factor, residual: Residual) -> Iterate:
     w, costate = riccati.solve(program, factor.sweep, gradient, residual.costate)
     if program.equalities is not None:
         prices += program.equalities.change(w)[:, 0] / scaled.compliance
-    duals = scaled.map(recover, scaled.chunked(w), factor.blocks, residual.duals)
+    steps = (scaled.chunked(w),) * len(scaled.lanes)
+    duals = scaled.update_groups(recover, steps, factor.blocks, residual.duals)[0]
     return Iterate(w, costate, prices, duals, ())
-
-
-def moved(iterate: Iterate, step: Iterate, length: Float[Array, ""]) -> Iterate:
-    return jax.tree.map(lambda here, change: here + length * change, iterate, step)

@@ -19,6 +19,8 @@ from .._linalg import matmul, matvec
 from .._loops import add_at
 
 Unknowns = Float[Array, "stages width"]
+SIGNS = 1.0, -1.0
+"""Those of a row's two sides."""
 
 
 def augmented(w: Float[Array, "... width"]) -> Float[Array, "... width+1"]:
@@ -81,7 +83,7 @@ class Rows(eqx.Module):
 
     @property
     def signs(self) -> Float[np.ndarray, "sides 1 1"]:
-        return np.array([1.0, -1.0][: self.limit.shape[-3]])[:, None, None]
+        return np.array(SIGNS[: self.limit.shape[-3]])[:, None, None]
 
     def values(self, w: Unknowns) -> Float[Array, "stages 1 rows coefficients"]:
         return matvec(self.matrix, augmented(w)[:, None])[:, None]

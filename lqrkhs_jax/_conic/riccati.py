@@ -160,8 +160,6 @@ def _eliminate(matrix: Float[Array, "width width"], count: int) -> Stage:
 
 
 def _eliminate_small(matrix: Float[Array, "width width"], count: int) -> Stage:
-    matrix = eliminate(matrix, count)
-    columns, value = matrix[:, :count], matrix[count:, count:]
-    basis = columns * np.tri(len(matrix), count, -1) + np.eye(len(matrix), count)
-    scale = reciprocal((columns[:count] * np.eye(count)).sum(0))
-    return Stage(stored((value + value.T) / 2), basis, scale)
+    matrix, pivots = eliminate(matrix, count)
+    basis, value = matrix[:, :count] + np.eye(len(matrix), count), matrix[count:, count:]
+    return Stage(stored((value + value.T) / 2), basis, reciprocal(pivots))

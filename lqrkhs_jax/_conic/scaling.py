@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .lanes import PerRow, lay_out
+from .lanes import Lanes, PerRow, lay_out, lowered
 from .newton import Scaled
 from .program import Program, Rows, Unknowns, augmented
 
@@ -55,8 +55,19 @@ def stiffened_hessian(program: Program, compliance: Float[Array, " equalities"])
 
 def scale(program: Program, sizes: Sizes, margins: tuple[PerRow | float, ...]) -> Scaled:
     """`program` ready for the Newton system, with its slacks lowered by `margins`."""
-    groups = zip(program.rows, margins, sizes.rows, strict=True)
-    lanes = tuple(lay_out(*group, program.barrier) for group in groups)
+    lanes = tuple(lay_out(rows, program.barrier) for rows in program.rows)
+    return _sized(program, lanes, sizes, margins)
+
+
+def rescaled(scaled: Scaled, sizes: Sizes, margins: tuple[PerRow | float, ...]) -> Scaled:
+    """Like `scale`, without laying the rows out again."""
+    return _sized(scaled.program, scaled.lanes, sizes, margins)
+
+
+def _sized(
+    program: Program, lanes: tuple[Lanes, ...], sizes: Sizes, margins: tuple[PerRow | float, ...]
+) -> Scaled:
+    lanes = tuple(map(lowered, lanes, program.rows, margins, sizes.rows))
     compliance = 1e-10 * jnp.maximum(sizes.equalities**2 / sizes.cost, equality_reach(program))
     hessian = stiffened_hessian(program, compliance)
     return Scaled(program, lanes, sizes.cost, sizes.equalities, compliance, hessian)

@@ -148,7 +148,7 @@ def _centred(scaled: Scaled, found: Survey, duals: tuple[Array, ...], level: Arr
         inverse = lanes.dual_pieces(lanes.cone(program.coupled), dual).inverse()
         return inverse.times(jnp.where(lanes.active > 0, level, 1)).stacked()
 
-    cones = tuple(map(jax.vmap(pieces), scaled.lanes, duals))
+    cones = scaled.map(lambda *groups: tuple(map(pieces, *groups)), duals) if duals else ()
     costate = jnp.zeros((program.shape[0], program.n))
     return Iterate(found.w, costate, jnp.zeros_like(scaled.compliance), duals, cones)
 

@@ -20,18 +20,18 @@ from .._conic.lanes import PerRow, unpack
 from .._conic.loop import PAUSE, Run, Status
 from .._conic.newton import Scaled
 from .._conic.program import Iterate, Program, Rows
-from .._conic.scaling import Sizes, equality_size, row_size, scale
-from .._loops import on_cpu, select
+from .._conic.scaling import Sizes, equality_size, rescaled, row_size, scale
+from .._loops import map_stages, on_cpu, select
 from .._mesh import Knots
 from .._model.standard import Model
 from . import conflict, flows, warm
 from .assembly import assemble, barrier, event_cost, event_forces, is_convex, knot_states
 from .base import Request
 from .inspection import Report, RowReport, inspect
-from .margins import NEGLIGIBLE, Margin, blame, in_coefficients, raised
+from .margins import NEGLIGIBLE, Margin, in_coefficients, leeways, raised
 from .probes import probe
 from .stationarity import Point, Slack
-from .transcription import transcribe
+from .transcription import coverage, transcribe
 from .verdict import Verdict, judge
 
 _MOST_PHASES = 5
@@ -48,15 +48,24 @@ class Attempt(NamedTuple):
     valid: Bool[Array, ""]  # whether the data are finite, and the losses convex
     state: warm.State
     evident: conflict.Conflict
-    stiffness: Float[Array, " intervals"]
+    stiffness: Float[Array, " intervals"]  # zero where the plant is slow
 
 
 class _Phase(NamedTuple):
+    """What the next phase starts from, and then what the last one found."""
+
     number: Int[Array, ""]
     paused: Iterate
     sizes: Sizes
     margins: tuple[Margin, ...]
-    attempt: Attempt
+    lowerings: tuple[PerRow, ...]  # the margins in coefficients
+    state: warm.State
+    optimum: Optimum
+    verdict: Verdict
+    status: Int[Array, ""]
+    steps: Int[Array, ""]
+    gap: Float[Array, ""]
+    feasible: Bool[Array, ""]
     done: Bool[Array, ""]
 
 
@@ -66,7 +75,8 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
     live = _mesh.live(knots) if on_cpu() else None
     intervals = flows.between(model, knots, live)
     misfits = probe(model, intervals, live)
-    stages = transcribe(model, intervals, live, relaxed)
+    covers = map_stages(functools.partial(coverage, model), live, intervals)
+    stages = transcribe(model, intervals, covers, live, relaxed)
     weights = barrier(knots, request.smoothing)
     program = dataclasses.replace(
         assemble(model, knots, stages), coupled=~jnp.asarray(relaxed), barrier=weights, live=live
@@ -81,17 +91,23 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
     natural = _natural_sizes(program, found)
     bare = tuple(Margin(*[jnp.zeros(rows.active.shape)] * 2) for rows in program.rows)
     refinable = False if goal is None else goal < jnp.inf
-    lowered = functools.partial(in_coefficients, program, intervals, tolerance)
+    eased = leeways(program, found.sizes, tolerance)
+
+    def lowered(margins: tuple[Margin, ...], sizes: Sizes) -> tuple[PerRow, ...]:
+        return tuple(map(functools.partial(in_coefficients, intervals), margins, eased, sizes.rows))
+
+    unlowered = lowered(bare, found.sizes)
+    cold = scale(program, found.sizes, unlowered)
 
     def phase(last: _Phase) -> _Phase:
-        first, total = last.number == 0, lowered(last.sizes, last.margins)
-        scaled = scale(program, last.sizes, total)
+        first, total = last.number == 0, last.lowerings
+        scaled = rescaled(cold, last.sizes, total)
         final_gap = jnp.minimum(1e-7, request.rtol / 100)
         stop = loop.Stop(
             gap=jnp.where(relaxed, request.rtol / 10, jnp.where(first, PAUSE, final_gap)),
             infeasibility=jnp.where(relaxed, 1e-6, jnp.where(first, PAUSE, tolerance / 10)),
             ceiling=jnp.where(relaxed, 1e7, jnp.where(refinable, 1e2, 1e4)),
-            steps=jnp.where(evident.found | ~finite, 0, request.max_steps - last.attempt.steps),
+            steps=jnp.where(evident.found | ~finite, 0, request.max_steps - last.steps),
         )
         run = loop.minimise(scaled, last.paused, stop)
         iterate, duals = run.iterate, tuple(map(unpack, run.iterate.duals, total))
@@ -104,7 +120,7 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
         )
         point = Point(iterate.w, later + kicks, slacks)
         judged = jnp.asarray(relaxed) | (request.most is not None)
-        report = inspect(model, intervals, misfits, point, live, relaxed, judged)
+        report = inspect(model, intervals, covers, misfits, point, live, relaxed, judged)
 
         sizes = _sizes(scaled, run, report, natural)
         dips = [
@@ -117,92 +133,70 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
         ]
         rows = zip(program.rows, last.margins, report.rows, dips, sizes.rows, afresh, strict=True)
         margins = tuple(raised(*row, tolerance=tolerance) for row in rows)
-        # At the pause the margins are yet to be paid for.
-        priced = select(first, margins, last.margins)
-        verdict = judge(
-            model,
-            knots,
-            intervals,
-            scaled,
-            run,
-            report,
-            duals,
-            lowered(select(first, sizes, last.sizes), priced),
-            dips,
-            event_cost(model, knots, x),
-            kicks,
-        )
-        moved = sum(blame(intervals, m.bulge, y) for m, y in zip(priced, duals, strict=True))
-        verdict = verdict._replace(
-            errors=jnp.maximum(verdict.errors + moved, 0),
-            unresolved=jnp.maximum(verdict.unresolved, 30.0 * misfits.hidden),
-        )
-
-        # A run that stalls close to its goal has still found a good answer.
         gap = run.totals.gap + run.totals.imbalance / 100
         nearly = (run.status == Status.STALLED) & (run.totals.infeasibility <= tolerance / 2)
-        nearly &= (gap <= request.rtol / 10 * verdict.yardstick) | (weights is not None) & (
-            run.stride < 0.1
-        )
+        close = gap <= request.rtol / 10 * loop.yardstick(scaled, run.totals)
+        # A run that stalls close to its goal has still found a good answer.
+        nearly &= close | (weights is not None) & (run.stride < 0.1)
         converged = (run.status == Status.CONVERGED) | nearly
+        # The rough trajectory at the pause may ask for margins where the optimum has no room.
+        jammed = (last.number == 1) & (run.status == Status.STALLED) & ~converged
+        sizes, margins = select(jammed, (last.sizes, bare), (sizes, margins))
+        lowerings = lowered(margins, sizes)
+
+        # At the pause the margins are yet to be paid for.
+        priced, held = select(first, (margins, lowerings), (last.margins, total))
+        events = event_cost(model, knots, x)
+        verdict = judge(
+            model, knots, intervals, scaled, run, report, duals, priced, held, dips, events, kicks
+        )
         safe, resolved = verdict.dips.max() <= 1, verdict.unresolved.max() <= 1
         exact = run.totals.infeasibility <= tolerance / 2
         coarse = verdict.unresolved.max() > jnp.where(first, 30, 1)
         if goal is not None:
             coarse |= verdict.errors.sum() > goal * verdict.yardstick + 3 * gap
         done = ~converged | relaxed | ~first & safe | coarse & (~first | refinable)
-        # The rough trajectory at the pause may ask for margins where the optimum has no room.
-        jammed = (last.number == 1) & (run.status == Status.STALLED) & ~converged
-        sizes = select(jammed, last.sizes, sizes)
-        margins = select(jammed, bare, margins)
-        result = Attempt(
-            Optimum(iterate, verdict.cost, last.sizes, total),
-            verdict,
-            jnp.where(converged, int(Status.CONVERGED), run.status),
-            last.attempt.steps + run.steps,
-            gap,
-            converged & safe & resolved & exact & ~first,
-            start.is_unique(scaled, found, iterate),
-            finite & is_convex(model, program, iterate.w),
-            select(first, warm.remember(knots, scaled, run), last.attempt.state),
-            evident,
-            intervals.stiffness,
-        )
         return _Phase(
             last.number + 1,
             select(first, iterate, last.paused),
             sizes,
             margins,
-            result,
+            lowerings,
+            select(first, warm.remember(knots, scaled, run), last.state),
+            Optimum(iterate, verdict.cost, last.sizes, total),
+            verdict,
+            jnp.where(converged, int(Status.CONVERGED), run.status),
+            last.steps + run.steps,
+            gap,
+            converged & safe & resolved & exact & ~first,
             done & ~jammed,
         )
 
-    cold = scale(program, found.sizes, lowered(found.sizes, bare))
     iterate = warm.resume(request.warm_start, knots, cold, found)
-    blank = _blank(model, program, iterate, found.sizes, knots)
-    first = _Phase(jnp.array(0), iterate, found.sizes, bare, blank, jnp.array(False))
-    return lax.while_loop(lambda p: ~p.done & (p.number < _MOST_PHASES), phase, first).attempt
-
-
-def _blank(model: Model, program: Program, iterate: Iterate, sizes: Sizes, knots: Knots) -> Attempt:
-    zero, no, count = jnp.zeros(()), jnp.array(False), jnp.array(0)
-    rows = tuple(jnp.zeros_like(rows.limit) for rows in program.rows)
-    each = jnp.zeros(len(knots) - 1)
-    verdict = Verdict(zero, zero, each, each, each, zero, no)
-    state = warm.State(knots, rows, zero)
+    first = _first_phase(knots, Optimum(iterate, jnp.zeros(()), found.sizes, unlowered), bare)
+    last = lax.while_loop(lambda p: ~p.done & (p.number < _MOST_PHASES), phase, first)
+    optimum = last.optimum
     return Attempt(
-        Optimum(iterate, zero, sizes, rows),
-        verdict,
-        count,
-        count,
-        zero,
-        no,
-        no,
-        no,
-        state,
-        conflict.none(model),
-        each,
+        optimum,
+        last.verdict,
+        last.status,
+        last.steps,
+        last.gap,
+        last.feasible,
+        start.is_unique(rescaled(cold, optimum.sizes, optimum.margins), found, optimum.iterate),
+        finite & is_convex(model, program, optimum.iterate.w),
+        last.state,
+        evident,
+        jnp.where(intervals.stiffness > flows.SLOW, intervals.stiffness, 0),
     )
+
+
+def _first_phase(knots: Knots, guess: Optimum, margins: tuple[Margin, ...]) -> _Phase:
+    zero, no, count, each = jnp.zeros(()), jnp.array(False), jnp.array(0), jnp.zeros(len(knots) - 1)
+    start = guess.iterate, guess.sizes, margins, guess.margins
+    state = warm.State(knots, tuple(map(jnp.zeros_like, guess.margins)), zero)
+    verdict = Verdict(zero, zero, each, each, each, zero, no)
+    return _Phase(count, *start, state, guess, verdict, count, count, zero, no, no)
 
 
 def _slack(

@@ -154,7 +154,7 @@ def differentiable_fold(step: Step, init: PyTree, intervals: Intervals) -> PyTre
     return either(
         jnp.any(intervals.stiffness > SLOW),
         lambda: lax.scan(visit, init, jnp.arange(_LEVELS + 1))[0],
-        lambda: step(init, whole(intervals), 0),
+        jax.checkpoint(lambda: step(init, whole(intervals), 0)),
     )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .._conic.lanes import PerRow
 from .._contraction import einsum, stored
@@ -19,7 +19,7 @@ from .polynomials import COEFFICIENTS, NODES
 from .probes import Misfits
 from .rows import Group, groups
 from .stationarity import Point, Slack, Stationarity, stationarity
-from .transcription import Coverage, bulge_shape, coverage, has_layer
+from .transcription import Coverage, bulge_shape, has_layer
 
 
 class RowReport(NamedTuple):
@@ -40,6 +40,7 @@ class Report(NamedTuple):
     cost_error: Float[Array, " intervals"]
     state_size: Float[Array, "intervals n"]
     state_error: Float[Array, "intervals n"]
+    hidden: Bool[Array, " intervals"]  # whether a function has a feature that the nodes miss
     rows: tuple[RowReport, ...]
     stationarity: Stationarity
 
@@ -47,6 +48,7 @@ class Report(NamedTuple):
 def inspect(
     model: Model,
     intervals: Intervals,
+    covers: list[Coverage],
     misfits: Misfits,
     point: Point,
     live: Array | None,
@@ -54,11 +56,10 @@ def inspect(
     with_stationarity: Array,
 ) -> Report:
     chunk = functools.partial(_inspect, model, relaxed, with_stationarity)
-    costs, states, rows, gradient = map_stages(chunk, live, intervals, misfits, point)
+    costs, states, rows, gradient = map_stages(chunk, live, intervals, covers, misfits, point)
     reports = tuple(RowReport(*jnp.moveaxis(fields, 1, 0)) for fields in rows)
-    return Report(
-        costs[:, 0], costs[:, 1], states[:, 0], states[:, 1], reports, Stationarity(*gradient.T)
-    )
+    measures = costs[:, 0], costs[:, 1], states[:, 0], states[:, 1]
+    return Report(*measures, misfits.hidden, reports, Stationarity(*gradient.T))
 
 
 def _inspect(
@@ -66,12 +67,13 @@ def _inspect(
     relaxed: Array | bool,
     with_stationarity: Array,
     intervals: Intervals,
+    covers: list[Coverage],
     misfits: Misfits,
     point: Point,
 ) -> tuple:
     """The fields of a `Report`, with like ones stacked so that XLA handles them together."""
     plant, count = model.plant, len(point.w)
-    covered = [(group, coverage(group, intervals)) for group in groups(model)]
+    covered = list(zip(groups(model), covers, strict=True))
     is_mean = np.isin(RowReport._fields, ["clearance", "violation"])[:, None, None]
 
     unseen = np.where(np.isin(RowReport._fields, ["nearest"]), -np.inf, 0)[:, None, None]
@@ -103,12 +105,11 @@ def _inspect(
         jnp.zeros((count, 2, plant.n)),
         [
             jnp.broadcast_to(unseen, (count, len(unseen), *cover.active.shape[1:]))
-            for _, cover in covered
+            for cover in covers
         ],
         None if plant.Q is None else jnp.zeros((flows.MOST_PANELS, count, NODES, plant.n)),
     )
     _, costs, states, rows, pulls = flows.fold(visit, init, intervals, with_stationarity)
-    covers = [cover for _, cover in covered]
     gradient = either(
         with_stationarity,
         lambda: stationarity(model, intervals, covers, relaxed, point, pulls),

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 from .._conic.lanes import PerRow
 from .._conic.program import Program, Rows
 from .._conic.scaling import Sizes
+from .._loops import either
 from .flows import Intervals
 from .inspection import RowReport
 from .polynomials import COEFFICIENTS
@@ -47,23 +48,19 @@ def raised(
 
 
 def in_coefficients(
-    program: Program,
-    intervals: Intervals,
-    tolerance: float,
-    sizes: Sizes,
-    margins: tuple[Margin, ...],
-) -> tuple[PerRow, ...]:
-    pinned = _pinned(program)
-    return tuple(
-        _bulges(intervals, bulge) + (flat - _leeway(rows, size, pinned, tolerance))[..., None]
-        for rows, size, (bulge, flat) in zip(program.rows, sizes.rows, margins, strict=True)
-    )
+    intervals: Intervals, margin: Margin, leeway: PerRow, size: Float[Array, "sides rows"]
+) -> PerRow:
+    return _bulges(intervals, margin.bulge) + (margin.flat - leeway * size)[..., None]
 
 
 def blame(intervals: Intervals, heights: PerRow, duals: PerRow) -> Float[Array, " intervals"]:
     """What each interval's bulges cost, less what it pays for any. These add up to zero."""
-    margins, pull_back = jax.vjp(functools.partial(_bulges, intervals), heights)
-    return jnp.sum(heights * pull_back(duals)[0] - jnp.sum(duals * margins, -1), (1, 2))
+
+    def shared() -> Array:
+        margins, pull_back = jax.vjp(functools.partial(_bulges, intervals), heights)
+        return jnp.sum(heights * pull_back(duals)[0] - jnp.sum(duals * margins, -1), (1, 2))
+
+    return either(has_layer(intervals).any(), shared, lambda: jnp.zeros(len(heights)))
 
 
 def _bulges(intervals: Intervals, heights: PerRow) -> PerRow:
@@ -79,13 +76,18 @@ def _bulges(intervals: Intervals, heights: PerRow) -> PerRow:
     return own * bulge_shape(intervals)[:, None, None] + (1 - s) * at_knots[:-1] + s * at_knots[1:]
 
 
-def _leeway(rows: Rows, size: Array, pinned: Array, tolerance: float) -> PerRow:
-    """The part of the tolerance that is spent so that a row with no room still has an interior."""
-    cramped = pinned[:, None, None]
-    if rows.limit.shape[1] == 2:
-        narrow = (rows.limit[:, 1] - rows.limit[:, 0]).min(-1) <= tolerance * size.min(0)
-        cramped = cramped | (narrow & rows.active.all(1))[:, None]
-    return tolerance * size * jnp.where(cramped, 0.3, 0.01)
+def leeways(program: Program, sizes: Sizes, tolerance: float) -> tuple[PerRow, ...]:
+    """The share of its size by which a row is eased, so that one with no room has an interior."""
+    pinned = _pinned(program)[:, None, None]
+
+    def of(rows: Rows, size: Array) -> PerRow:
+        cramped = pinned
+        if rows.limit.shape[1] == 2:
+            narrow = (rows.limit[:, 1] - rows.limit[:, 0]).min(-1) <= tolerance * size.min(0)
+            cramped = cramped | (narrow & rows.active.all(1))[:, None]
+        return tolerance * jnp.where(cramped, 0.3, 0.01)
+
+    return tuple(map(of, program.rows, sizes.rows))
 
 
 def _pinned(program: Program) -> Bool[Array, " stages"]:

@@ -68,6 +68,11 @@ def _modes_at_nodes() -> np.ndarray:
     return legendre.legvander(2 * _nodes() - 1, GAUSS - 1) * np.sqrt(2 * np.arange(GAUSS) + 1)
 
 
+def _projection(count: int) -> np.ndarray:
+    """From values at the Gauss nodes to their first modes."""
+    return _modes_at_nodes()[1:-1, :count].T * legendre.leggauss(GAUSS)[1] / 2
+
+
 @_table
 def integral_in_modes() -> np.ndarray:
     """From a start and slopes at the Gauss nodes to the modes of the values at those nodes."""
@@ -85,8 +90,7 @@ def from_modes() -> np.ndarray:
 @_table
 def smoothing(count: int) -> np.ndarray:
     """From masses at the nodes to masses at the Gauss nodes that have only their first modes."""
-    modes = _modes_at_nodes()[:, :count]
-    return legendre.leggauss(GAUSS)[1][:, None] / 2 * modes[1:-1] @ modes.T
+    return (_modes_at_nodes()[:, :count] @ _projection(count)).T
 
 
 @_table
@@ -134,9 +138,14 @@ modes_in_bernstein = _table(_modes_in_bernstein)
 def to_bernstein() -> np.ndarray:
     """From values at either set of contacts to coefficients. The second drops the first modes."""
     plain, past_layer = _to_bernstein()
-    weighted = _modes_at_nodes()[1:-1, :MODES].T * legendre.leggauss(GAUSS)[1] / 2
-    to_modes = weighted @ np.stack(_bernstein(_nodes()[1:-1], COEFFICIENTS - 1), axis=-1)
+    to_modes = _projection(MODES) @ np.stack(_bernstein(_nodes()[1:-1], COEFFICIENTS - 1), axis=-1)
     return np.stack([plain, past_layer - _modes_in_bernstein() @ to_modes @ past_layer])
+
+
+@_table
+def interpolant() -> np.ndarray:
+    """From nodal values to the coefficients of the polynomial through the first set of contacts."""
+    return _to_bernstein()[0] @ np.eye(NODES)[_CONTACT_NODES]
 
 
 def bernstein(s: Float[Array, "... times"], degree: int) -> Float[Array, "... degree+1 times"]:

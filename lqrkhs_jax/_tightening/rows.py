@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from .._conic.program import SIGNS
 from .._linalg import matmul
 from .._mesh import resolution
 from .._model.signals import Signal
@@ -35,7 +36,7 @@ class Group(NamedTuple):
 
     @property
     def signs(self) -> Float[np.ndarray, "sides 1"]:
-        return np.array([1.0, -1.0][: self.sides])[:, None]
+        return np.array(SIGNS[: self.sides])[:, None]
 
     @property
     def penalty(self) -> Float[Array, " rows"]:

@@ -127,7 +127,10 @@ def search(model: Model, request: Request) -> Outcome:
         )
         return traced(state._replace(outcome=kept))
 
-    return lax.while_loop(lambda state: ~state.done, body, first._replace(outcome=blank)).outcome
+    def goes_on(state: _Round) -> Array:
+        return ~state.done & (state.number < 2 * _MOST_ROUNDS)
+
+    return lax.while_loop(goes_on, body, first._replace(outcome=blank)).outcome
 
 
 def _first_mesh(model: Model, skeleton: Knots, most: Array) -> Knots:
@@ -157,5 +160,4 @@ def _refined(model: Model, knots: Knots, tried: Attempt, goal: Array, most: Arra
     errors += jnp.where(flaws > 1, 2 * jnp.minimum(flaws, 1e9) ** 0.3, 0)
     splittable: Float[Array, " intervals"] = widths > 64 * _mesh.resolution(model)
     limit = jnp.minimum(most, CHUNK * jnp.ceil(2 * count / CHUNK))
-    stiffness = jnp.where(tried.stiffness > flows.SLOW, tried.stiffness, 0)
-    return _mesh.refine(model, knots, errors * splittable + 1e-300, 0.5, limit, stiffness)
+    return _mesh.refine(model, knots, errors * splittable + 1e-300, 0.5, limit, tried.stiffness)

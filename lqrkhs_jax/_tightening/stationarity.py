@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._conic.lanes import PerRow
+from .._conic.program import SIGNS
 from .._contraction import einsum, stored
 from .._linalg import inverse, matmul, matvec, symmetric
 from .._model.standard import Model
@@ -176,7 +177,7 @@ def _cancel(
     g: Float[Array, "intervals gauss m"], ease: Array, rows: _Yielding
 ) -> tuple[Array, Array]:
     """What is left of `g`, and the price, after improving the multipliers one row at a time."""
-    signs = np.array([1.0, -1.0][: rows.slack.shape[1]])[:, None, None]
+    signs = np.array(SIGNS[: rows.slack.shape[1]])[:, None, None]
 
     def improve(left: Array, row: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         D, slack, old = row

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._conic.program import Rows
 from .._contraction import einsum, stored
 from .._linalg import largest, matmul, symmetric, transpose
-from .._loops import map_stages
+from .._loops import chunk_length, chunked, map_live, map_stages, unchunked
 from .._mesh import resolution
 from .._model.standard import Model, Plant, join
 from . import flows, polynomials
@@ -46,7 +47,11 @@ class Coverage(NamedTuple):
     fill: Float[Array, "intervals sides rows"]
 
 
-def coverage(group: Group, intervals: Intervals) -> Coverage:
+def coverage(model: Model, intervals: Intervals) -> list[Coverage]:
+    return [_coverage(group, intervals) for group in groups(model)]
+
+
+def _coverage(group: Group, intervals: Intervals) -> Coverage:
     windows = group.windows(intervals.start, intervals.width)
     limits = group.limits(flows.whole(intervals).times) * group.signs
     strictest = largest(limits, 1)
@@ -57,13 +62,24 @@ def coverage(group: Group, intervals: Intervals) -> Coverage:
 
 
 def transcribe(
-    model: Model, intervals: Intervals, live: Array | None, relaxed: Array | bool
+    model: Model,
+    intervals: Intervals,
+    covers: list[Coverage],
+    live: Array | None,
+    relaxed: Array | bool,
 ) -> Stages:
-    return map_stages(functools.partial(_stages, model, relaxed, flows.fold), live, intervals)
+    chunk = functools.partial(_stages, model, relaxed, flows.fold)
+    return map_stages(chunk, live, intervals, covers)
 
 
 def differentiable_stages(model: Model, intervals: Intervals) -> Stages:
-    stages = _stages(model, False, flows.differentiable_fold, intervals)
+    def chunk(intervals: Intervals) -> Stages:
+        return _stages(
+            model, False, flows.differentiable_fold, intervals, coverage(model, intervals)
+        )
+
+    length = chunk_length(len(intervals.start))
+    stages = unchunked(map_live(chunk, None, chunked(intervals, length)))
     count, _, columns = stages.dynamics.shape
     ends = jnp.kron(polynomials.modes(jnp.array([0.0, 1.0])), np.eye(model.plant.m))
     ends = jnp.pad(ends, ((0, 0), (0, model.plant.n + 1))).reshape(2, -1, columns)
@@ -74,25 +90,39 @@ def shares(
     group: Group, panel: Panel, windows: Windows, relaxed: Array | bool
 ) -> Float[Array, "intervals rows coefficients nodes"]:
     """The weight of each node of the panel in each coefficient. Axes may have length one."""
-    table = _interpolant(panel)[:, None]
     first, last = (
         ((edge == end)[:, None] & (np.arange(NODES) == node))[:, None, None]
         for edge, end, node in ((panel.low, 0, 0), (panel.high, 1, NODES - 1))
     )
-    if relaxed is not False:
-        table = jnp.where(relaxed, _averages(group, panel, first, last), table)
-    if any(bound.during for bound in group.bounds):
-        table = jnp.where(windows.at_start[..., None, None], first, table)
-        table = jnp.where(windows.at_end[..., None, None], last, table)
-    return stored(table)
+
+    def with_instants(table: Array) -> Array:
+        if any(bound.during for bound in group.bounds):
+            table = jnp.where(windows.at_start[..., None, None], first, table)
+            table = jnp.where(windows.at_end[..., None, None], last, table)
+        return table
+
+    if isinstance(panel.stiff, bool):
+        return stored(with_instants(_interpolant(panel)[:, None]))
+    shape = *windows.applies.shape, COEFFICIENTS, NODES
+    tables = (
+        lambda: jnp.broadcast_to(polynomials.interpolant(), shape),
+        lambda: jnp.broadcast_to(with_instants(_interpolant(panel)[:, None]), shape),
+        lambda: jnp.broadcast_to(with_instants(_averages(group, panel, first, last)), shape),
+    )
+    unusual = panel.stiff | jnp.any(windows.at_start | windows.at_end)
+    return lax.switch(jnp.where(relaxed, 2, unusual), tables)
 
 
 def _stages(
-    model: Model, relaxed: Array | bool, fold: Callable[..., tuple], intervals: Intervals
+    model: Model,
+    relaxed: Array | bool,
+    fold: Callable[..., tuple],
+    intervals: Intervals,
+    covers: list[Coverage],
 ) -> Stages:
     plant, count, width = model.plant, len(intervals.start), intervals.width[:, None]
     decisions, columns = MODES * plant.m, MODES * plant.m + plant.n + 1
-    covered = [(group, coverage(group, intervals)) for group in groups(model)]
+    covered = list(zip(groups(model), covers, strict=True))
 
     def visit(carry: tuple, panel: Panel, _: int) -> tuple:
         start, cost, sums = carry
@@ -153,13 +183,13 @@ def _interpolant(panel: Panel) -> Float[Array, "intervals coefficients nodes"]:
     Past a layer its first modes are those of the true slack. Were the layer left out of them, the
     input would gain by jumping at every knot, and break the bound in each layer.
     """
-    layered = jnp.zeros(1, bool) if panel.stiff is False else has_layer(panel.intervals)
+    if panel.stiff is False:
+        return polynomials.interpolant()[None]
+    layered = has_layer(panel.intervals)
     contacts, tables = polynomials.contacts(), polynomials.to_bernstein()
     inside, local = panel.locate(jnp.where(layered[:, None], contacts[1], contacts[0]))
     values = stored(inside[..., None] * polynomials.interpolation(local))
     table = matmul(jnp.where(layered[:, None, None], tables[1], tables[0]), values)
-    if panel.stiff is False:
-        return table
     moments = (layered[:, None] * panel.weights)[..., None] * polynomials.modes(panel.s)
     return table + einsum("jm,ikm->ijk", polynomials.modes_in_bernstein(), moments)
 

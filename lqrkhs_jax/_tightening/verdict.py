@@ -1,8 +1,10 @@
 """Sums up an inspection: how far an iterate is from the optimum, and what its duals prove."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .. import _mesh
@@ -10,12 +12,15 @@ from .._conic import loop
 from .._conic.lanes import PerRow, unpack
 from .._conic.loop import Run, Status
 from .._conic.newton import Scaled
+from .._conic.program import Rows, Unknowns
 from .._linalg import matvec
+from .._loops import map_stages
 from .._mesh import Knots
 from .._model.standard import Model
 from . import flows
-from .inspection import Report
-from .rows import groups
+from .inspection import Report, RowReport
+from .margins import Margin, blame
+from .rows import Group, groups
 
 
 class Verdict(NamedTuple):
@@ -45,6 +50,33 @@ def _end_atoms(dual: PerRow) -> PerRow:
     return jnp.maximum(y[..., 0] - 0.4 * y[..., 1] ** 2 / (y[..., 2] + 1e-300), 0).sum(0)
 
 
+def _accounts(
+    group: Group,
+    intervals: flows.Intervals,
+    rows: Rows,
+    row: RowReport,
+    w: Unknowns,
+    dual: PerRow,
+    lowering: PerRow,
+    shortfall: PerRow | None,
+) -> Float[Array, "intervals 4"]:
+    """What loose multipliers cost, and margins, and penalties, and the multipliers' work."""
+    # A slow state may well touch its limit just at a knot, and then nothing is lost.
+    on_state = ~group.involves("D", flows.whole(intervals).times) & (not group.soft)
+    exact = (on_state & (intervals.stiffness <= 1)[:, None])[:, None]
+    mass, work = dual.sum(-1), jnp.sum(dual * rows.slack(w), -1)
+    looseness = (mass - exact * _end_atoms(dual)) * row.clearance
+    # A margin holds the slack away from zero, and so may the cones, which are not exact.
+    unused = -mass * row.nearest - 2 * jnp.maximum(work, 0)
+    waste, paid = jnp.maximum(jnp.sum(dual * jnp.maximum(lowering, 0), -1), unused), 0 * work
+    if rows.penalty is not None and shortfall is not None:
+        price = rows.active * rows.penalty[:, None]
+        full, paid = price * dual.shape[-1], price * shortfall.sum(-1)
+        looseness += (full - mass) * row.violation
+        waste += abs(paid - full * row.violation) + mass * row.need
+    return jnp.stack([looseness, waste, paid, work], axis=1).sum((2, 3))
+
+
 def judge(
     model: Model,
     knots: Knots,
@@ -53,35 +85,23 @@ def judge(
     run: Run,
     report: Report,
     duals: tuple[PerRow, ...],
-    margins: tuple[PerRow, ...],
+    margins: tuple[Margin, ...],
+    lowerings: tuple[PerRow, ...],
     dips: list[PerRow],
     events: Float[Array, ""],
     kicks: Float[Array, "intervals n"],
 ) -> Verdict:
     program, totals, gradient = scaled.program, run.totals, report.stationarity
-    yardstick, zero = loop.yardstick(scaled, totals), jnp.zeros_like(report.cost)
-    looseness, waste, paid, worst, work = zero, zero, zero, zero, zero
-    per_group = program.rows, report.rows, duals, margins, dips, scaled.shortfalls(run.iterate)
-    for group, rows, row, dual, margin, dip, shortfall in zip(
-        groups(model), *per_group, strict=True
-    ):
-        # A slow state may well touch its limit just at a knot, and then nothing is lost.
-        on_state = ~group.involves("D", flows.whole(intervals).times) & (not group.soft)
-        exact = (on_state & (intervals.stiffness <= 1)[:, None])[:, None]
-        mass = dual.sum(-1)
-        products = jnp.sum(dual * rows.slack(run.iterate.w), -1)
-        work += products.sum((1, 2))
-        looseness += jnp.sum((mass - exact * _end_atoms(dual)) * row.clearance, (1, 2))
-        # A margin holds the slack away from zero, and so may the cones, which are not exact.
-        unused = -mass * row.nearest - 2 * jnp.maximum(products, 0)
-        waste += jnp.maximum(jnp.sum(dual * jnp.maximum(margin, 0), -1), unused).sum((1, 2))
-        worst = jnp.maximum(worst, dip.max((1, 2)))
-        if rows.penalty is not None and shortfall is not None:
-            price = rows.active * rows.penalty[:, None]
-            full, bill = price * dual.shape[-1], price * unpack(shortfall, dual).sum(-1)
-            looseness += jnp.sum((full - mass) * row.violation, (1, 2))
-            waste += jnp.sum(abs(bill - full * row.violation) + mass * row.need, (1, 2))
-            paid += bill.sum((1, 2))
+    yardstick, sums = loop.yardstick(scaled, totals), jnp.zeros((4, len(report.cost)))
+    shortfalls = scaled.shortfalls(run.iterate)
+    per_group = groups(model), program.rows, report.rows, duals, margins, lowerings, shortfalls
+    for group, rows, row, dual, margin, lowering, shortfall in zip(*per_group, strict=True):
+        bill = None if shortfall is None else unpack(shortfall, dual)
+        stages = intervals, rows, row, run.iterate.w, dual, lowering, bill
+        sums += map_stages(functools.partial(_accounts, group), program.live, *stages).T
+        sums += blame(intervals, margin.bulge, dual) * np.eye(4)[1, :, None]
+    looseness, waste, paid, work = sums
+    worst = functools.reduce(jnp.maximum, (dip.max((1, 2)) for dip in dips))
     # On a boundary arc the duals are not unique, and their gradient overstates what can be saved.
     likely = gradient.saving + gradient.price
     certain = jnp.maximum(jnp.sqrt(abs(likely)) - 3 * jnp.sqrt(gradient.doubtful), 0) ** 2
@@ -111,8 +131,8 @@ def judge(
     return Verdict(
         report.cost.sum() + events + paid.sum(),
         yardstick,
-        errors + waste,
-        unresolved,
+        jnp.maximum(errors + waste, 0),
+        jnp.maximum(unresolved, 30.0 * report.hidden),
         worst,
         lagrangian - saving - totals.imbalance,
         impossible,

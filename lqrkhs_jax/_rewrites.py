@@ -1,0 +1,106 @@
+"""Replaces operations that are slow on a CPU, once no transformation is left to apply.
+
+On every call XLA allocates three buffers for each reduction in a program, whether or not it runs.
+It also splits one along more than 32 entries in two, of which the first is slow.
+"""
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.extend.core as jex
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import mlir
+from jaxtyping import Array
+
+_MOST_WRITTEN_OUT = 8
+_LONGEST_AXIS = 32
+_REDUCTIONS = {
+    "reduce_sum": (lax.add, lax.reduce_sum),
+    "reduce_max": (lax.max, lax.reduce_max),
+    "reduce_min": (lax.min, lax.reduce_min),
+    "reduce_and": (lax.bitwise_and, lax.reduce_and),
+    "reduce_or": (lax.bitwise_or, lax.reduce_or),
+}
+
+
+def for_cpu(jaxpr: Any) -> Any:
+    """An equivalent of `jaxpr` that can only be lowered."""
+
+    @functools.cache
+    def rewritten(item: Any) -> Any:
+        if isinstance(item, jex.ClosedJaxpr):
+            return item.replace(jaxpr=rewritten(item.jaxpr))
+        return item.replace(eqns=[equation(eqn) for eqn in item.eqns])
+
+    def equation(eqn: Any) -> Any:
+        name = eqn.primitive.name
+        if name in _REDUCTIONS and eqn.invars[0].aval.size:
+            params = {"name": name, "axes": tuple(eqn.params["axes"])}
+            return eqn.replace(primitive=_reduction, params=params)
+        if name == "custom_linear_solve":
+            eqn = _solve_alone(eqn)
+        if not any(jex.jaxprs_in_params(eqn.params)):
+            return eqn
+        return eqn.replace(params=jax.tree.map(parameter, eqn.params))
+
+    def parameter(item: Any) -> Any:
+        return rewritten(item) if isinstance(item, jex.Jaxpr | jex.ClosedJaxpr) else item
+
+    return rewritten(jaxpr)
+
+
+def is_written_out(shape: tuple[int, ...], axes: tuple[int, ...]) -> bool:
+    return math.prod(shape[axis] for axis in axes) <= _MOST_WRITTEN_OUT
+
+
+def _solve_alone(eqn: Any) -> Any:
+    """A plain call, which can be fused. The other three functions serve only derivatives."""
+    counts, solve = eqn.params["const_lengths"], eqn.params["jaxprs"].solve
+    constants = eqn.invars[counts.matvec + counts.vecmat :][: counts.solve]
+    return eqn.replace(
+        primitive=jex.primitives.closed_call_p,
+        params={"call_jaxpr": solve},
+        invars=[*constants, *eqn.invars[sum(counts) :]],
+    )
+
+
+def _reduce(x: Array, *, name: str, axes: tuple[int, ...]) -> Array:
+    pairwise, whole = _REDUCTIONS[name]
+    if is_written_out(x.shape, axes):
+        entries = [range(size) if i in axes else [slice(None)] for i, size in enumerate(x.shape)]
+        return functools.reduce(pairwise, [x[index] for index in itertools.product(*entries)])
+    parts = [(size, False) for size in x.shape]
+    for axis in sorted(axes, reverse=True):
+        size = x.shape[axis]
+        short = max(k for k in range(1, _LONGEST_AXIS + 1) if size % k == 0)
+        parts[axis : axis + 1] = (size // short, True), (short, True)
+    x = x.reshape([size for size, _ in parts])
+    axes = tuple(i for i, (_, is_reduced) in enumerate(parts) if is_reduced)
+    if x.dtype != np.float64 or name == "reduce_sum":
+        return whole(x, axes)
+    # Comparing floats is several times slower, for the sake of NaN, which here just ranks first.
+    limits = np.iinfo(np.int64)
+    ranks = _ranked(lax.bitcast_convert_type(x, np.int64))
+    ranks = jnp.where(jnp.isnan(x), limits.max if name == "reduce_max" else limits.min, ranks)
+    return lax.bitcast_convert_type(_ranked(whole(ranks, axes)), np.float64)
+
+
+def _ranked(bits: Array) -> Array:
+    """From the bits of floats to integers in the same order, and back."""
+    return bits ^ (bits >> 63 & np.iinfo(np.int64).max)
+
+
+def _shape(x: Any, *, name: str, axes: tuple[int, ...]) -> Any:
+    kept = [size for i, size in enumerate(x.shape) if i not in axes]
+    return jax.core.ShapedArray(kept, x.dtype)  # pyright: ignore[reportAttributeAccessIssue]
+
+
+_reduction = jex.Primitive("cpu_reduction")
+_reduction.def_impl(_reduce)
+_reduction.def_abstract_eval(_shape)
+mlir.register_lowering(_reduction, mlir.lower_fun(_reduce, multiple_results=False))
