@@ -16,7 +16,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 from tqdm import tqdm
 
-from ._loops import chunked, on_cpu, padded_length, unchunked
+from ._device import on_cpu
+from ._loops import chunked, padded_length, unchunked
 from ._memory import bytes_needed
 from ._model.problem import Problem
 from ._precision import is_traced

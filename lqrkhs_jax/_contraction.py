@@ -21,7 +21,7 @@ LARGEST_REDUCTION = 4095
 """The most elements that XLA sums on a CPU without calling a library."""
 _FEWEST_TERMS, _MOST_TERMS = 5, 24
 _LARGEST_PRODUCT = 40_000
-_WORTH_A_CALL = 128
+_WORTH_A_CALL = 32
 
 Axes = tuple[str, str, str]
 """A letter for each axis of the two operands, and of the result."""

@@ -17,6 +17,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array
 
 from ._contraction import LARGEST_REDUCTION, calls_library
+from ._device import on_cpu
 from ._rewrites import is_written_out
 
 _SIMPLE = """
@@ -25,7 +26,7 @@ _SIMPLE = """
     floor gather ge gt integer_pow iota is_finite le le_to log log1p logistic lt lt_to max min mul
     ne neg not optimization_barrier or pad platform_index pow reduce_precision rem reshape rev round
     rsqrt scratch select_n shift_right_arithmetic sign sin slice split sqrt square squeeze stack
-    stop_gradient store sub tanh tile transpose unstack unvmap_any
+    stop_gradient store sub tanh tile transpose unstack unvmap_any unvmap_max
 """
 _REDUCTIONS = "argmax argmin cpu_reduction cumsum"
 _CALLS = """
@@ -37,8 +38,9 @@ _LONGEST_RUN = 2500
 
 
 def without_hoisting(fuse: bool) -> Any:
-    """XLA takes seconds to hoist next to nothing out of nested loops."""
-    return set_xla_metadata(**{"_xla_disable_loop_instr_hoisting": "true"} if fuse else {})
+    """For a CPU, XLA takes seconds to hoist next to nothing out of nested loops."""
+    flags = {"_xla_disable_loop_instr_hoisting": "true"}
+    return set_xla_metadata(**flags if fuse and on_cpu() else {})
 
 
 def evaluate(jaxpr: Any, constants: Sequence[Array], *args: Array) -> list[Array]:

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ._contraction import einsum, stored
-from ._loops import on_cpu
+from ._device import on_cpu
 
 SMALL = 8
 _PIVOTS_AT_ONCE = 3

@@ -10,18 +10,13 @@ from equinox.internal import unvmap_any
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
+from ._device import on_cpu
 from ._opaque import kernel
 from ._scratch import scratch
 
 CHUNK = 8
 _LONGEST_CHUNK = 32
 _VECTOR = 4
-
-
-def on_cpu() -> bool:
-    """Whether code that is traced now will run on a CPU, unless it is moved."""
-    device = jax.default_device.value
-    return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
 
 
 def scan(step: Callable[..., Any], init: PyTree, xs: PyTree, *, reverse: bool = False) -> PyTree:

@@ -194,7 +194,9 @@ def _owners(slots: Int[Array, " named"], length: int) -> Int[Array, " length"]:
 
 def _sorted(times: Float[Array, " count"]) -> Float[Array, " count"]:
     """By counting if there are few, because a `kernel` cannot hold XLA's sort."""
-    if not 0 < len(times) ** 2 <= LARGEST_REDUCTION:
+    if len(times) < 2:
+        return times
+    if len(times) ** 2 > LARGEST_REDUCTION:
         return jnp.sort(times)
     rank = jnp.sum(times < times[:, None], axis=1)
     return jnp.where(rank <= np.arange(len(times))[:, None], times, -jnp.inf).max(1)

@@ -39,7 +39,7 @@ def for_cpu(jaxpr: Any) -> Any:
 
     def equation(eqn: Any) -> Any:
         name = eqn.primitive.name
-        if name in _REDUCTIONS and eqn.invars[0].aval.size:
+        if name in _REDUCTIONS:
             params = {"name": name, "axes": tuple(eqn.params["axes"])}
             return eqn.replace(primitive=_reduction, params=params)
         if name == "custom_linear_solve":
@@ -71,6 +71,8 @@ def _solve_alone(eqn: Any) -> Any:
 
 def _reduce(x: Array, *, name: str, axes: tuple[int, ...]) -> Array:
     pairwise, whole = _REDUCTIONS[name]
+    if not x.size:
+        return whole(x, axes)
     if is_written_out(x.shape, axes):
         entries = [range(size) if i in axes else [slice(None)] for i, size in enumerate(x.shape)]
         return functools.reduce(pairwise, [x[index] for index in itertools.product(*entries)])

@@ -17,8 +17,9 @@ from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from .._contraction import einsum, stored
+from .._device import on_cpu
 from .._linalg import matvec, reciprocal
-from .._loops import chunk_length, chunked, map_live, on_cpu, unchunked, update_live
+from .._loops import chunk_length, chunked, map_live, unchunked, update_live
 from . import riccati
 from .cones import Bands, Coefficients, Cone, Pieces, Stacked
 from .lanes import Lanes

@@ -16,9 +16,10 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, PyTree
 
 from .._contraction import einsum, stored
+from .._device import on_cpu
 from .._kernel.triples import Triple, compose
 from .._linalg import eliminate, matmul, matvec, reciprocal, transpose
-from .._loops import on_cpu, scan_live
+from .._loops import scan_live
 from .program import Program, Unknowns
 
 _ROUNDING = 1e-15

@@ -6,7 +6,6 @@ plant with a late t_ref. Everything here is for use inside `precise` functions, 
 linear in the number of points, except for `gram` and a logarithmic factor in `covariances`.
 """
 
-from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -147,23 +146,24 @@ def with_marked(
 
 def gram(chain: Chain) -> Float[Array, "N N n n"]:
     """K between every two points."""
-    count, n = chain.branches.F.shape[1:3]
+    branches, (count, n) = chain.branches, chain.branches.F.shape[1:3]
+    with_root, diagonals = matmul(chain.response, chain.root), diagonal(chain)
 
     def on(branch: Branch) -> Array:
-        # A row of the lower triangle follows from the one before. Columns come last, to vectorise.
-        def next_row(row: Array, item: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-            F, variance, is_diagonal = item
-            row = matmul(F, row.reshape(n, -1)).reshape(row.shape)
-            row = jnp.where(is_diagonal, variance[..., None], row)
-            return row, row
+        """Column by column. Each follows from the last, but for the points further out."""
 
-        items = branch.F, branch.variance, branch.rank == jnp.arange(count)[:, None]
-        rows = scan(next_row, jnp.zeros((n, n, count)), items)[1][branch.rank]
-        below = (branch.rank[:, None] >= branch.rank)[..., None, None]
-        return jnp.where(below, rows.transpose(0, 3, 1, 2), rows.transpose(3, 0, 2, 1))
+        def next_column(column: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
+            column = matmul(column.reshape(-1, n), transpose(item[0])).reshape(column.shape)
+            column = jnp.where(item[1][:, None, None], diagonals, column)
+            return column, column
 
-    sides = [jax.tree.map(itemgetter(k), chain.branches) for k in range(len(chain.branches.F))]
-    return sum(map(on, sides), _through_root(chain, (slice(None), None), None))
+        is_diagonal = (branch.rank == jnp.arange(count)[:, None]) & branch.owns
+        return scan(next_column, with_root, (branch.F, is_diagonal))[1]
+
+    columns = _own(branches, jax.vmap(on)(branches))
+    place = _own(branches, jnp.arange(branches.rank.size).reshape(branches.rank.shape))
+    above = (place[:, None] <= place)[..., None, None]
+    return jnp.where(above, jnp.swapaxes(columns, 0, 1), transpose(columns))
 
 
 def respond(

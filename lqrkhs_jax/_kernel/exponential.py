@@ -14,8 +14,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from .._device import on_cpu
 from .._linalg import matmul, transpose
-from .._loops import chunked, on_cpu, unchunked
+from .._loops import chunked, unchunked
 from .hamiltonian import fastest_rate, hamiltonian, triple_of, with_clock
 from .triples import Triple, choose, compose
 

@@ -13,10 +13,11 @@ from .. import _mesh
 from .._conic.implicit import Optimum
 from .._conic.lanes import unpack
 from .._conic.program import Iterate, Program, Unknowns, augmented
+from .._device import on_cpu
 from .._kernel.anchor import Anchor
 from .._kernel.triples import Triple
 from .._linalg import matvec, transpose
-from .._loops import on_cpu, padded_length
+from .._loops import padded_length
 from .._mesh import Knots
 from .._model.standard import Limits, Model, Plant
 from .._results import RESULTS

@@ -21,7 +21,8 @@ from .._conic.loop import PAUSE, Run, Status
 from .._conic.newton import Scaled
 from .._conic.program import Iterate, Program, Rows
 from .._conic.scaling import Sizes, equality_size, rescaled, row_size, scale
-from .._loops import map_stages, on_cpu, select
+from .._device import on_cpu
+from .._loops import map_stages, select
 from .._mesh import Knots
 from .._model.standard import Model
 from . import conflict, flows, warm

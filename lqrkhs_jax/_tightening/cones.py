@@ -3,12 +3,14 @@
 import dataclasses
 
 import jax.numpy as jnp
+from equinox.internal import unvmap_max
 from jaxtyping import Array, Float
 
 from .. import _mesh
 from .._conic.implicit import Optimum
 from .._conic.lanes import unpack
 from .._conic.program import Iterate, Program, Unknowns
+from .._device import on_cpu
 from .._linalg import matmul
 from .._mesh import Knots
 from .._model.standard import Model
@@ -32,7 +34,8 @@ class Cones(AbstractTightening):
     def program(self, model: Model, knots: Knots, smoothing: Array | None) -> Program:
         stages = differentiable_stages(model, flows.between(model, knots, None))
         program = assemble(model, knots, stages)
-        return dataclasses.replace(program, barrier=barrier(knots, smoothing))
+        live = unvmap_max(_mesh.live(knots)) if on_cpu() else None
+        return dataclasses.replace(program, barrier=barrier(knots, smoothing), live=live)
 
     def forces(
         self, model: Model, knots: Knots, iterate: Iterate, optimum: Optimum

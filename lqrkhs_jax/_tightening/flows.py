@@ -143,7 +143,7 @@ def fold(
 
 
 def differentiable_fold(step: Step, init: PyTree, intervals: Intervals) -> PyTree:
-    """Likewise, on either one panel or the finest set. It compiles `step` for each."""
+    """Likewise, on no panel if all are padding, or on one, or on the finest set."""
 
     @jax.checkpoint
     def visit(carry: PyTree, index: Array) -> tuple[PyTree, None]:
@@ -151,11 +151,14 @@ def differentiable_fold(step: Step, init: PyTree, intervals: Intervals) -> PyTre
             carry, Panel(intervals, *_edges(intervals, index, _LEVELS, False), True), index
         ), None
 
-    return either(
-        jnp.any(intervals.stiffness > SLOW),
-        lambda: lax.scan(visit, init, jnp.arange(_LEVELS + 1))[0],
+    # Without the checkpoints, a derivative would fill in every branch's residuals regardless.
+    branches = (
+        lambda: init,
         jax.checkpoint(lambda: step(init, whole(intervals), 0)),
+        jax.checkpoint(lambda: lax.scan(visit, init, jnp.arange(_LEVELS + 1))[0]),
     )
+    is_stiff = unvmap_any(jnp.any(intervals.stiffness > SLOW))
+    return lax.switch(jnp.where(is_stiff, 2, unvmap_any(jnp.any(intervals.width != 0))), branches)
 
 
 def whole(intervals: Intervals) -> Panel:
