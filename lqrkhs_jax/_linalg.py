@@ -92,7 +92,7 @@ def eliminate(
     With the leading block L D Lᵀ, the result holds L⁻¹ − I there, and comes with D. Under the
     block is −(what stood there) × block⁻¹, and the trailing block is the Schur complement.
     """
-    index = np.arange(len(matrix))
+    index = jnp.arange(len(matrix))
 
     def block(first: Any, size: int, matrix: Array, pivots: Array) -> tuple[Array, Array]:
         """Only the pivots' own rows are kept up to date, and the rest take one pass."""

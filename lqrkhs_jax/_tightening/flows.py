@@ -179,11 +179,11 @@ def features(
     plant: Plant, panel: Panel, start: Float[Array, "intervals n columns"]
 ) -> tuple[Array, Array]:
     """The state and the input at the nodes, as matrices that act on (v, x, 1) like `start`."""
-    count, _, columns = start.shape
-    selection = np.eye(MODES * plant.m, columns).reshape(MODES, plant.m, columns)
+    decisions = MODES * plant.m
+    selection = np.eye(decisions, decisions + 1).reshape(MODES, plant.m, -1)
     u = einsum("ikj,jmc->ikmc", polynomials.modes(panel.s), selection)
-    u = jnp.broadcast_to(u, (count, NODES, plant.m, columns))
-    return _driven(plant, panel, start, u), u
+    u = jnp.broadcast_to(u, (len(start), NODES, *u.shape[2:]))
+    return _driven(plant, panel, start, u), _widened(u, start)
 
 
 def trajectory(
@@ -228,6 +228,15 @@ def _times(start: Array, width: Array, inset: Array, s: Array) -> Array:
     return start + offset + lax.stop_gradient(jnp.clip(offset, inset, width - inset) - offset)
 
 
+def _widened(forced: Array, start: Array) -> Array:
+    """With the columns of `start`. Those of x, before the last, are left out of what is forced."""
+    missing = start.shape[-1] - forced.shape[-1]
+    if not missing:
+        return forced
+    blank = jnp.zeros((*forced.shape[:-1], missing))
+    return jnp.concatenate([forced[..., :-1], blank, forced[..., -1:]], axis=-1)
+
+
 def _driven(plant: Plant, panel: Panel, start: Array, u: Array) -> Array:
     """The drift acts on the last column."""
     forcing = matmul(panel.sample(plant.B), u)
@@ -249,7 +258,7 @@ def _vary_constants(intervals: Intervals, start: Array, forcing: Array) -> Array
     backward = forward[:, ::-1] if intervals.backward is None else intervals.backward
     pushes = along_nodes(polynomials.integration(), matmul(backward[:, 1:-1], forcing))
     total = stored(
-        matmul(backward[:, 0], start)[:, None] + intervals.width[:, None, None, None] * pushes
+        matmul(backward[:, 0], start)[:, None] + intervals.width[:, None, None, None] * _widened(pushes, start)
     )
     return jnp.where((np.arange(NODES) == 0)[:, None, None], start[:, None], matmul(forward, total))
 
@@ -257,7 +266,7 @@ def _vary_constants(intervals: Intervals, start: Array, forcing: Array) -> Array
 def _collocate(A: Signal, panel: Panel, start: Array, forcing: Array) -> Array:
     width = (panel.intervals.width * (panel.high - panel.low))[:, None, None, None]
     Z = width[:, 0] * A.value if A.is_constant else width * A(panel.times[:, 1:-1])
-    return collocate(Z, start, width * forcing)
+    return collocate(Z, start, _widened(width * forcing, start))
 
 
 def _exponentials(
@@ -269,7 +278,7 @@ def _exponentials(
     terms = polynomials.centred_powers(_TERMS)[..., None, None] * powers[:, None]
 
     def of(width: Float[Array, " intervals"]) -> Float[Array, "intervals nodes n n"]:
-        exponents, span = np.arange(_TERMS), unit * width[:, None]
+        exponents, span = jnp.arange(_TERMS), unit * width[:, None]
         digits = [jnp.where(exponents >> j & 1, span**2**j, 1) for j in range(5)]
         flat = matmul(stored(functools.reduce(jnp.multiply, digits)), terms.reshape(_TERMS, -1))
         return flat.reshape(len(width), *terms.shape[1:])
