@@ -80,6 +80,8 @@ def _reduce(x: Array, *, name: str, axes: tuple[int, ...]) -> Array:
     for axis in sorted(axes, reverse=True):
         size = x.shape[axis]
         short = max(k for k in range(1, _LONGEST_AXIS + 1) if size % k == 0)
+        if math.prod(x.shape[axis] for axis in axes) > _LONGEST_AXIS**2:
+            short = size  # LLVM might unroll all the short loops, and then take seconds
         parts[axis : axis + 1] = (size // short, True), (short, True)
     x = x.reshape([size for size, _ in parts])
     axes = tuple(i for i, (_, is_reduced) in enumerate(parts) if is_reduced)

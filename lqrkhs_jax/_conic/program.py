@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._contraction import einsum
 from .._linalg import matmul, matvec
-from .._loops import add_at
+from .._loops import add_at, scan_live
 
 Unknowns = Float[Array, "stages width"]
 SIGNS = 1.0, -1.0
@@ -124,6 +124,14 @@ class Program(eqx.Module):
 
     def loss(self, w: Unknowns) -> Float[Array, ""]:
         return sum((loss.value(w) for loss in self.losses), jnp.zeros(()))
+
+    @property
+    def is_finite(self) -> Bool[Array, ""]:
+        def of_stage(_: None, parts: list[Array]) -> tuple[None, Array]:
+            return None, sum((part.sum() for part in parts), jnp.zeros(()))
+
+        parts = [self.dynamics, self.cost, *(x for r in self.rows for x in (r.matrix, r.limit))]
+        return jnp.isfinite(scan_live(of_stage, None, parts, self.live)[1].sum())
 
     @property
     def rounding(self) -> Float[Array, ""]:

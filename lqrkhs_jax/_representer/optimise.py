@@ -52,9 +52,7 @@ def optimise(
     waypoint from a hard one.
     """
     knots, tolerance, has_rows = request.knots, model.tolerance, bool(program.rows)
-    totals = [part.sum() for rows in program.rows for part in (rows.matrix, rows.limit)]
-    finite = jnp.isfinite(program.dynamics.sum() + program.cost.sum() + sum(totals))
-    n = model.plant.n
+    n, finite = model.plant.n, program.is_finite
     closed_loop = program.dynamics[:, :n, -program.n - 1 :][..., :n]
     steady = spectral_radius(closed_loop).max() <= _MOST_GROWTH
     goal = jnp.minimum(1e-8, request.rtol / 100) if has_rows else tolerance / 100

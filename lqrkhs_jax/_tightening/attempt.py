@@ -84,11 +84,7 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
     )
     found = start.survey(program)
     evident = conflict.evident(model, found.sizes)
-    finite = jnp.isfinite(
-        program.dynamics.sum()
-        + program.cost.sum()
-        + sum(r.limit.sum() + r.matrix.sum() for r in program.rows)
-    )
+    finite = program.is_finite
     natural = _natural_sizes(program, found)
     bare = tuple(Margin(*[jnp.zeros(rows.active.shape)] * 2) for rows in program.rows)
     refinable = False if goal is None else goal < jnp.inf

@@ -258,7 +258,8 @@ def _vary_constants(intervals: Intervals, start: Array, forcing: Array) -> Array
     backward = forward[:, ::-1] if intervals.backward is None else intervals.backward
     pushes = along_nodes(polynomials.integration(), matmul(backward[:, 1:-1], forcing))
     total = stored(
-        matmul(backward[:, 0], start)[:, None] + intervals.width[:, None, None, None] * _widened(pushes, start)
+        matmul(backward[:, 0], start)[:, None]
+        + intervals.width[:, None, None, None] * _widened(pushes, start)
     )
     return jnp.where((np.arange(NODES) == 0)[:, None, None], start[:, None], matmul(forward, total))
 
