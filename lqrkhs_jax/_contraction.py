@@ -20,7 +20,9 @@ from jaxtyping import Array, ArrayLike, Float
 LARGEST_REDUCTION = 4095
 """The most elements that XLA sums on a CPU without calling a library."""
 _FEWEST_TERMS, _MOST_TERMS = 5, 24
-_LARGEST_PRODUCT = 40_000
+_MOST_SLICES = 15
+"""XLA first copies an operand that is sliced more often than this in one expression."""
+_LARGEST_PRODUCT, _FEWEST_LIBRARY_TERMS = 40_000, 16
 _WORTH_A_CALL = 32
 
 Axes = tuple[str, str, str]
@@ -68,7 +70,8 @@ def calls_library(a: Any, b: Any, axes: Axes) -> bool:
     sizes, (left, right, result) = _sizes(axes, (a, b)), map(set, axes)
     groups = left - right, right - left, left - result
     rows, columns, terms = (math.prod(sizes[k] for k in group) for group in groups)
-    return rows * columns * terms > _LARGEST_PRODUCT and terms >= 16 or terms > 1024
+    is_large = rows * columns * terms > _LARGEST_PRODUCT and terms >= _FEWEST_LIBRARY_TERMS
+    return is_large or terms > 1024
 
 
 def _sizes(axes: Any, operands: Any) -> dict[str, int]:
@@ -121,12 +124,8 @@ def _add_slices(
         rest = left.replace(k, ""), right.replace(k, ""), result
         for i in range(sizes[k]):
             slices = (lax.index_in_dim(x, i, axis, keepdims=False) for x, axis in operands)
-            # XLA would first copy an operand that is sliced more than 15 times in one expression.
-            total = (
-                stored(total)
-                if total is not None and i == _MOST_TERMS // 2 and sizes[k] > 15
-                else total
-            )
+            if total is not None and i == _MOST_TERMS // 2 and sizes[k] > _MOST_SLICES:
+                total = stored(total)
             total = _add_slices(total, next(slices), next(slices), rest, summed[1:], shape)
         return jnp.zeros(shape, a.dtype) if total is None else total
     if sizes[k] == 1:
@@ -139,7 +138,7 @@ def _add_slices(
         )
         return _add_slices(total, x, y, axes, summed, shape)
 
-    length = max(15 * sizes[k] // count, 1)
+    length = max(_MOST_SLICES * sizes[k] // count, 1)
     blocks, remainder = divmod(sizes[k], length)
     if remainder or total is None:
         total = (

@@ -23,7 +23,10 @@ def scratch(shape: tuple[int, ...], dtype: Any) -> Array:
 def recycling_loop(
     condition: Callable[[PyTree], Array], body: Callable[[PyTree], PyTree], init: PyTree
 ) -> PyTree:
-    """`lax.while_loop`, which hands the `scratch` of its body from one pass to the next."""
+    """`lax.while_loop`, which hands the `scratch` of its body from one pass to the next.
+
+    Padding stays zero only if every pass writes the same entries.
+    """
     closed, structure = jax.make_jaxpr(body)(init), jax.tree.structure(init)
     inner = closed.jaxpr
     asked = {eqn.outvars[0]: eqn.params for eqn in inner.eqns if eqn.primitive is _scratch}

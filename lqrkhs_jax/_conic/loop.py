@@ -79,7 +79,7 @@ def minimise(scaled: Scaled, iterate: Iterate, stop: Stop) -> Run:
     first = Run(iterate, Totals(*[unknown] * len(Totals._fields)), zero, zero, unknown, zero)
     # The second test is implied. XLA would spend seconds trying to count the passes without it.
     return recycling_loop(
-        lambda run: (run.status == Status.RUNNING) & (run.steps <= stop.steps), iteration, first
+        lambda run: (run.status == Status.RUNNING) & (run.steps <= stop.steps + 1), iteration, first
     )
 
 
@@ -177,17 +177,18 @@ def _moved(scaled: Scaled, run: Run, step: Iterate, length: Array, sound: Array)
         dual = move(value[0], change[0], stretch if lanes.penalty is None else 1.0)
         return (dual, move(value[1], change[1])), None
 
-    pairs = scaled.update_groups(rows, _pairs(step), _pairs(here))[0]
-    costate, prices = (
-        move(here.costate, step.costate, stretch),
-        move(here.prices, step.prices, stretch),
-    )
-    duals, cones = (tuple(pair[i] for pair in pairs) for i in range(2))
+    duals, cones = _apart(scaled.update_groups(rows, _pairs(step), _pairs(here))[0])
+    costate = move(here.costate, step.costate, stretch)
+    prices = move(here.prices, step.prices, stretch)
     return Iterate(move(here.w, step.w), costate, prices, duals, cones)
 
 
 def _pairs(iterate: Iterate) -> tuple[tuple[Array, Stacked], ...]:
     return tuple(zip(iterate.duals, iterate.cones, strict=True))
+
+
+def _apart(pairs: tuple[tuple[Array, Stacked], ...]) -> tuple[tuple, tuple]:
+    return tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs)
 
 
 def _direction(
@@ -227,8 +228,7 @@ def _direction(
         )
         return step, (approach.max(), Pieces(*step).dot(lifted).sum())
 
-    pairs = scaled.update_groups(aim, factor.blocks, residual.duals, _pairs(last))[0]
-    lacks, aims = (tuple(pair[i] for pair in pairs) for i in range(2))
+    lacks, aims = _apart(scaled.update_groups(aim, factor.blocks, residual.duals, _pairs(last))[0])
     step = newton.solve(scaled, factor, residual._replace(duals=lacks))
     cones, sums = scaled.update_groups(follow, factor.blocks, step.duals, iterate.cones, aims)
     approach = jnp.max(jnp.array([0.0, *(group[0].max() for group in sums)]))

@@ -257,10 +257,8 @@ def _vary_constants(intervals: Intervals, start: Array, forcing: Array) -> Array
     forward = intervals.forward
     backward = forward[:, ::-1] if intervals.backward is None else intervals.backward
     pushes = along_nodes(polynomials.integration(), matmul(backward[:, 1:-1], forcing))
-    total = stored(
-        matmul(backward[:, 0], start)[:, None]
-        + intervals.width[:, None, None, None] * _widened(pushes, start)
-    )
+    pushes = intervals.width[:, None, None, None] * _widened(pushes, start)
+    total = stored(matmul(backward[:, 0], start)[:, None] + pushes)
     return jnp.where((np.arange(NODES) == 0)[:, None, None], start[:, None], matmul(forward, total))
 
 

@@ -128,6 +128,7 @@ def search(model: Model, request: Request) -> Outcome:
         return traced(state._replace(outcome=kept))
 
     def goes_on(state: _Round) -> Array:
+        # As in `loop.minimise`, a second test keeps XLA from trying to count the rounds.
         return ~state.done & (state.number < 2 * _MOST_ROUNDS)
 
     return lax.while_loop(goes_on, body, first._replace(outcome=blank)).outcome
