@@ -33,7 +33,7 @@ def for_cpu(jaxpr: Any) -> Any:
 
     @functools.cache
     def rewritten(item: Any) -> Any:
-        if isinstance(item, jex.ClosedJaxpr):
+        if not isinstance(item, jex.Jaxpr):
             return item.replace(jaxpr=rewritten(item.jaxpr))
         return item.replace(eqns=[equation(eqn) for eqn in item.eqns])
 
