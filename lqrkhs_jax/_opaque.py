@@ -35,13 +35,24 @@ def call(fn: Callable[..., PyTree], *args: Array, fuse: bool = False) -> PyTree:
             closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     finally:
         _fusing.reset(token)
-    inner = closed.jaxpr
+    inner: Any = closed.jaxpr
     variables, info = [*inner.constvars, *inner.invars], inner.debug_info.with_unknown_names()
-    jaxpr = jex.Jaxpr([], variables, inner.outvars, inner.eqns, inner.effects, info)
+    # Empty arrays are made inside. JAX 0.11 crashes if one passes between two `shard_map`s.
+    given = [var.aval.size > 0 for var in variables]
+    blanks = [_blank(var) for var in variables if not var.aval.size]
+    inputs, equations = list(itertools.compress(variables, given)), [*blanks, *inner.eqns]
+    jaxpr = jex.Jaxpr([], inputs, inner.outvars, equations, inner.effects, info)
     jaxpr, used = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    operands = itertools.compress([*closed.consts, *args], used)
+    operands = itertools.compress(itertools.compress([*closed.consts, *args], given), used)
     results = _opaque.bind(*operands, jaxpr=jaxpr, fuse=fuse)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _blank(var: Any) -> Any:
+    """An equation that gives an empty `var` its value."""
+    with jax.enable_x64():
+        zeros = jax.make_jaxpr(lambda: jnp.zeros(var.aval.shape, var.aval.dtype))()
+    return zeros.eqns[-1].replace(outvars=[var])
 
 
 def _evaluate(*args: Array, jaxpr: Any, fuse: bool = False) -> Sequence[Array]:
