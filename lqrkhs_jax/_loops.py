@@ -15,8 +15,6 @@ from ._opaque import kernel
 from ._scratch import scratch
 
 CHUNK = 8
-_LONGEST_CHUNK = 32
-_VECTOR = 4
 
 
 def scan(step: Callable[..., Any], init: PyTree, xs: PyTree, *, reverse: bool = False) -> PyTree:
@@ -87,13 +85,13 @@ def _put(tree: PyTree, index: Array, entry: PyTree) -> PyTree:
 
 
 def padded_length(stages: int) -> int:
-    """The least count, from `stages` up, that `chunk_length` cuts evenly into whole vectors."""
-    return stages + -stages % (CHUNK if stages > _LONGEST_CHUNK else _VECTOR)
+    """The least count, from `stages` up, that `chunk_length` cuts evenly."""
+    return stages + -stages % CHUNK if stages > CHUNK else stages
 
 
 def chunk_length(stages: int) -> int:
     """How many stages to treat at once: few enough for a CPU's cache, but all of them on a GPU."""
-    return CHUNK if on_cpu() and stages % CHUNK == 0 and stages > _LONGEST_CHUNK else stages
+    return CHUNK if on_cpu() and stages % CHUNK == 0 else stages
 
 
 def chunked(tree: PyTree, length: int) -> PyTree:
