@@ -1,6 +1,6 @@
 """How a solve can end."""
 
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -54,4 +54,22 @@ def names_of(result: RESULTS) -> Any:
     return _NAMES[np.asarray(jax.tree.leaves(result)[0])]
 
 
-_NAMES = np.array(list(RESULTS._name_to_item))  # pyright: ignore[reportAttributeAccessIssue]
+class _Member(cast(Any, type(RESULTS.successful))):
+    """Prints its name. Equinox prints the message instead, which is empty on success."""
+
+    def __repr__(self) -> str:
+        if not isinstance(self._value, np.ndarray | np.integer | jax.Array) or self.is_traced():
+            return f"RESULTS({eqx.tree_pformat(self._value)})"
+        names = names_of(self)
+        return f"RESULTS({names})" if names.ndim else f"RESULTS.{names}"
+
+
+def _name_members(enumeration: Any) -> list[str]:
+    """Equinox makes members in two places, and offers a choice of their class in neither."""
+    members, where = enumeration._name_to_item, enumeration.where
+    members |= {name: _Member(member._value, enumeration) for name, member in members.items()}
+    enumeration.where = lambda pred, a, b: _Member(where(pred, a, b)._value, enumeration)
+    return list(members)
+
+
+_NAMES = np.array(_name_members(RESULTS))
