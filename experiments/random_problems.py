@@ -29,6 +29,7 @@ class Drawn(NamedTuple):
     problem: lq.Problem
     feasible: bool
     labels: tuple[str, ...]
+    optimum: float | None = None  # where it is known exactly
 
 
 class Wave(eqx.Module):

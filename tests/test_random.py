@@ -68,7 +68,7 @@ def widened(seed):
 def test_a_fine_mesh_does_not_loosen_a_row_that_rests_on_zero():
     problem = widened(250).problem
     sol = lq.solve(problem, throw=False, **stress.CAPPED)
-    assert replay(problem, sol, stress.unbounded(problem, sol)).violation <= 1e-8
+    assert replay(problem, sol).violation <= 1e-8
 
 
 def test_a_bound_and_a_waypoint_that_leave_no_room():
