@@ -1,5 +1,6 @@
 """Checks a solution against the continuous-time problem, independently of how it was found."""
 
+import dataclasses
 import functools
 
 import equinox as eqx
@@ -11,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from . import _mesh
 from ._conic.loop import Status
 from ._loops import padded_length, sequential_batches
+from ._model.clock import absolute
 from ._model.standard import Model
 from ._precision import precise
 from ._solution import Path, Solution, each_member
@@ -47,7 +49,10 @@ def certify(solution: Solution, *, splits: int = 4) -> Certificate:
         raise TypeError(f"`solution` must come from `solve`, not be a {type(solution).__name__}.")
     if not isinstance(splits, int) or splits < 1:
         raise ValueError(f"`splits` must be a positive integer, not {splits!r}.")
-    return _certify(*lax.stop_gradient((solution.path, solution.cost)), splits=splits)
+    found = _certify(*lax.stop_gradient((solution.path, solution.cost)), splits=splits)
+    if not (solution.path.model.bounds or solution.path.model.pins):
+        return found
+    return dataclasses.replace(found, time=absolute(solution.path.model.origin, found.time))
 
 
 @functools.partial(precise, fuse=True)
@@ -81,12 +86,14 @@ def _worst_violation(path: Path) -> tuple[Array, Array, Array, Array]:
     found = [(jnp.array([-jnp.inf]), jnp.array([-1.0]), np.array([-1]), np.array([-1]))]
     found += [_worst_of_bounds(path, group) for group in groups(model) if not group.soft]
     if model.pins:
-        times = jnp.stack([pin.t for pin in model.pins])
-        x = _trajectory(path, jnp.concatenate([times, _sample_times(model, path.knots).ravel()]))
-        for pin, state in zip(model.pins, x, strict=False):
+        times = [jnp.ravel(pin.t) for pin in model.pins]
+        x = _trajectory(path, jnp.concatenate([*times, _sample_times(model, path.knots).ravel()]))
+        states = jnp.split(x, np.cumsum([len(t) for t in times]))
+        for pin, t, state in zip(model.pins, times, states, strict=False):
             size = abs(pin.C.value) @ abs(x).max(0) + 1e-300
-            miss, rows = abs(pin.C.value @ state - pin.value.value) / size, np.arange(len(size))
-            found.append((miss, jnp.full(len(size), pin.t), np.full(len(size), pin.index), rows))
+            miss = (abs(state @ pin.C.value.T - pin.value.value) / size).ravel()
+            rows = np.tile(np.arange(len(size)), len(t))
+            found.append((miss, jnp.repeat(t, len(size)), np.full(len(miss), pin.index), rows))
     excess, time, constraint, row = (jnp.concatenate(column) for column in zip(*found, strict=True))
     worst = jnp.argmax(excess)
     return excess[worst], time[worst], constraint[worst], row[worst]

@@ -216,4 +216,4 @@ def _largest_within(options: Array, total: ArrayLike) -> Array:
 
 def _representable(model: Model, t: Array) -> Array:
     """Rounded to the caller's precision, so that the knots it sees are the ones in use."""
-    return lax.reduce_precision(t, 8, 23) if model.epsilon > 1e-10 else t
+    return lax.reduce_precision(t, 8, 23) if model.is_single else t

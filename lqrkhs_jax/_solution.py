@@ -1,5 +1,6 @@
 """What a solve returns."""
 
+import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from ._conic.program import Unknowns
 from ._mesh import Knots, resolution
+from ._model import clock
 from ._model.faults import Faults
 from ._model.linearise import AbstractSolution
 from ._model.signals import as_numbers
@@ -50,10 +52,10 @@ class Path(eqx.Module):
 class Solution(AbstractSolution):
     """The result of `solve`, or a batch of them.
 
-    `multipliers[i]` belongs to `constraints[i]`. A waypoint has a vector. A bound has a mass for
-    each interval and row, positive where the upper limit pushes and negative for the lower.
-    `stats` has the interior-point `steps`, the number of `intervals`, and the estimated relative
-    `gap` to the optimum. `state` is what `warm_start` takes.
+    `multipliers[i]` belongs to `constraints[i]`. A waypoint's is shaped like its value. A bound has
+    a mass for each interval and row, positive where the upper limit pushes and negative for the
+    lower. `stats` has the interior-point `steps`, the number of `intervals`, and the estimated
+    relative `gap` to the optimum. `state` is what `warm_start` takes.
     """
 
     cost: Float[Array, ""]
@@ -85,7 +87,8 @@ class Solution(AbstractSolution):
                 "`Cones` does not solve in the span of representers. For an `expansion`, solve "
                 "with `tightening=Ball()` or `Pointwise()`."
             )
-        return _expansion(path, count=self.knots.shape[-1])
+        found = _expansion(path, count=self.knots.shape[-1])
+        return dataclasses.replace(found, times=clock.absolute(path.model.origin, found.times))
 
     @property
     def message(self) -> str:
@@ -97,7 +100,7 @@ class Solution(AbstractSolution):
         if self.faults.found:
             return self.faults.message
         if self.result == RESULTS.infeasible:
-            return f"{RESULTS[self.result]} {self.conflict.describe()}"
+            return f"{RESULTS[self.result]} {self.conflict.describe(self.path.model)}"
         return RESULTS[self.result]
 
     def __getitem__(self, index: PyTree) -> "Solution":
@@ -168,28 +171,30 @@ def each_member(fn: Callable[..., PyTree], path: Path, *args: PyTree) -> PyTree:
 def _at(path: Path, t: Any, *, control: bool) -> Array:
     """Outside any transformation, times go in blocks of a few lengths, to compile less."""
     if np.ndim(t) == 0 or np.size(t) == 0 or is_traced((path, t)):
-        return _evaluate(path, t, control=control)
+        return _evaluate(path, clock.split(t), control=control)
     length = next((length for length in _BLOCKS if length >= t.size), _BLOCKS[-1])
     blocks = np.resize(np.asarray(t), (-(-t.size // length), length))
-    values = [_evaluate(path, blocks[0], control=control)]
+    values = [_evaluate(path, clock.split(blocks[0]), control=control)]
     if is_traced(values):
-        return _evaluate(path, t, control=control)
-    values += [_evaluate(path, block, control=control) for block in blocks[1:]]
+        return _evaluate(path, clock.split(t), control=control)
+    values += [_evaluate(path, clock.split(block), control=control) for block in blocks[1:]]
     kept = np.concatenate(values, axis=-2)[..., : t.size, :]
     return jax.device_put(kept.reshape(*path.exists.shape, *t.shape, kept.shape[-1]))
 
 
 @functools.partial(precise, fuse=True)
-def _evaluate(path: Path, t: Any, *, control: bool) -> Array:
+def _evaluate(path: Path, t: clock.Split, *, control: bool) -> Array:
     def single(path: Path) -> Array:
-        path, times = gated(path.exists, (path, jnp.ravel(t)))
-        model = path.model
+        path, given = gated(path.exists, (path, jax.tree.map(jnp.ravel, t)))
+        model, times = path.model, given.rounded
+        if model.is_single:
+            times = clock.elapsed(model.origin, given, (model.t0, model.t1))
         nearest = times + lax.stop_gradient(jnp.clip(times, model.t0, model.t1) - times)
         inside = abs(nearest - times) <= 2 * resolution(model)
         times = jnp.where(inside, nearest, model.t0)
         values = path.tightening.path(model, path.knots, path.w, times, control=control)
         values = jnp.where(inside[:, None], jnp.where(path.exists, values, 0), jnp.nan)
-        return values.reshape(*t.shape, values.shape[-1])
+        return values.reshape(*jnp.shape(t.rounded), values.shape[-1])
 
     return each_member(single, path)
 

@@ -16,6 +16,7 @@ from ._conic.implicit import differentiable
 from ._conic.program import Iterate, Program
 from ._loops import CHUNK, padded_length, sequential_batches
 from ._memory import LIMIT, bytes_needed, check_size
+from ._model import clock
 from ._model.faults import NOT_FINITE, Faults, checks, first_fault
 from ._model.problem import Problem
 from ._model.signals import Numbers, as_numbers
@@ -97,7 +98,11 @@ def solve(
     if is_traced(solution.result):
         return checked(solution) if throw else solution
     raise_if_failed(solution, throw=throw)
-    return solution if knots is not None or traced else _trimmed(solution)
+    solution = solution if knots is not None or traced else _trimmed(solution)
+    if clock.is_shifted(model.origin) and not traced:
+        own = np.asarray(solution.path.knots)[: len(solution.knots)]
+        solution = dataclasses.replace(solution, knots=clock.absolute(model.origin, own))
+    return solution
 
 
 def initial_state(
@@ -138,6 +143,8 @@ def prepare(
         raise ValueError(
             "`knots` must be a vector of at least two times, such as `linspace(0, 1, 33)`."
         )
+    if knots is not None and clock.is_exact(knots) and clock.is_far(knots[0], knots[-1]):
+        knots = knots - knots[0]
     for name, value in {"rtol": rtol, "smoothing": smoothing, "max_steps": max_steps}.items():
         if np.ndim(value) != 0:
             raise ValueError(f"`{name}` must be a single number.")
@@ -165,6 +172,7 @@ def _find(model: Model, options: _Options, *, cap: int) -> tuple[Outcome, Faults
     check_size(model, knot_count(model, options, cap) - 1)
 
     def find(model: Model, options: _Options) -> tuple[Outcome, Faults, Array]:
+        origin = jnp.sum(model.origin)
         tests = checks(model) | options.tightening.checks(model)
         tests["`rtol` must be between 1e-10 and 1."] = (options.rtol >= 1e-10) & (options.rtol <= 1)
         tests["`max_steps` must be positive."] = options.max_steps > 0
@@ -182,6 +190,8 @@ def _find(model: Model, options: _Options, *, cap: int) -> tuple[Outcome, Faults
             knots, most = _mesh.padded(knots, capacity), None
         faults = first_fault(tests)
         _, _, rtol, smoothing, max_steps, warm_start = options
+        if warm_start is not None:
+            warm_start = dataclasses.replace(warm_start, knots=warm_start.knots - origin)
         request = Request(knots, most, rtol, smoothing, max_steps, warm_start, ~faults.found)
         outcome = options.tightening.find(model, request)
         curable = RESULTS.mesh_too_coarse, RESULTS.inaccurate, RESULTS.stalled
@@ -206,17 +216,18 @@ def _finish(
     knots = gated(solved, _mesh.moving(model, outcome.knots))
     level = jnp.where(exists, outcome.state.level, 0)
     masses, loads = tightening.forces(model, knots, iterate, outcome.optimum)
+    origin = lax.stop_gradient(jnp.sum(model.origin))
     return Solution(
         cost=jnp.where(exists, cost, jnp.inf),
         result=result,
-        knots=knots[:count],
+        knots=knots[:count] + origin,
         multipliers=_multipliers(model, iterate, masses, count),
         stats=Stats(
             steps=outcome.steps,
             intervals=_mesh.count(knots),
             gap=jnp.where(exists, outcome.gap, jnp.inf),
         ),
-        state=dataclasses.replace(outcome.state, level=level),
+        state=dataclasses.replace(outcome.state, knots=outcome.state.knots + origin, level=level),
         path=Path(model, tightening, knots, iterate.w, exists, loads),
         faults=faults,
         conflict=outcome.conflict,
@@ -257,9 +268,11 @@ def raise_if_failed(solution: Solution, *, throw: bool) -> None:
 def _trimmed(solution: Solution) -> Solution:
     count = int(np.asarray(solution.stats["intervals"]))
     knots = np.asarray(solution.knots)[: count + 1]
-    multipliers = tuple(np.asarray(m)[:count] if m.ndim == 2 else m for m in solution.multipliers)
+    multipliers: list[Any] = list(solution.multipliers)
+    for bound in solution.path.model.bounds:
+        multipliers[bound.index] = np.asarray(multipliers[bound.index])[:count]
     device = solution.cost.sharding if solution.cost.committed else None
-    knots, multipliers = jax.device_put((knots, multipliers), device)
+    knots, multipliers = jax.device_put((knots, tuple(multipliers)), device)
     trimmed = copy.copy(solution)  # `dataclasses.replace` would take 0.2 ms to check every field
     vars(trimmed).update(knots=knots, multipliers=multipliers)
     return trimmed

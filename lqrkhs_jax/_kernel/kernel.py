@@ -8,10 +8,11 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._linalg import matvec, safe_sqrt, symmetric
+from .._model.clock import absolute, local
 from .._model.faults import Checks
 from .._model.problem import Problem
 from .._model.signals import Numbers, Signal
-from .._model.standard import Model, Plant, constant, standardise
+from .._model.standard import Model, Plant, constant, on_callers_clock, standardise
 from .._model.system import System
 from . import chain as markov
 from .anchor import Anchor, as_anchor, resolved, state_weight
@@ -45,14 +46,17 @@ class Kernel(eqx.Module):
         J_ref: Numbers = None,
         breaks: Numbers = (),
     ):
-        self.anchor = as_anchor(t_ref, J_ref)
+        anchor = as_anchor(t_ref, J_ref)
         self.model = standardise(Problem(system, t0, t1, breaks=breaks))
+        self.anchor = anchor._replace(t_ref=local(self.model, anchor.t_ref))
         if J_ref is not None:
             state_weight("J_ref", J_ref, self.model)
 
     def __call__(self, s: Numbers, t: Numbers) -> Float[Array, "*times n n"]:
         """K(s, t). Arrays of times broadcast against each other."""
-        return _pairs(self.model, self.anchor, as_array("s", s), as_array("t", t), split=False)
+        return _pairs(
+            self.model, self.anchor, self._times("s", s), self._times("t", t), split=False
+        )
 
     def parts(self, s: Numbers, t: Numbers) -> tuple[Array, Array]:
         """K₀(s, t) and K₁(s, t), whose sum is K.
@@ -60,15 +64,15 @@ class Kernel(eqx.Module):
         K₁ is the kernel of the subspace x(t_ref) = 0, and K₀ that of its orthogonal complement.
         Without Q the complement holds the uncontrolled trajectories.
         """
-        return _pairs(self.model, self.anchor, as_array("s", s), as_array("t", t), split=True)
+        return _pairs(self.model, self.anchor, self._times("s", s), self._times("t", t), split=True)
 
     def gram(self, ts: Numbers) -> Float[Array, "N N n n"]:
         """K(ts[i], ts[j]) for every i and j."""
-        return _gram(self.model, self.anchor, _vector(ts))
+        return _gram(self.model, self.anchor, local(self.model, _vector(ts)))
 
     def gram_product(self, ts: Numbers, p: Numbers) -> Float[Array, "N n"]:
         """Σ K(ts[i], ts[j]) p[j] over j, in linear time."""
-        ts = _vector(ts)
+        ts = local(self.model, _vector(ts))
         return _gram_product(self.model, self.anchor, ts, self._per_time("p", p, ts))
 
     def gram_solve(self, ts: Numbers, values: Numbers, ridge: Numbers = 0.0) -> Float[Array, "N n"]:
@@ -76,7 +80,7 @@ class Kernel(eqx.Module):
 
         If the matrix is singular but `values` is in its range, this is one of the solutions.
         """
-        ts = _vector(ts)
+        ts = local(self.model, _vector(ts))
         values = self._per_time("values", values, ts)
         ridge = constant("ridge", as_array("ridge", ridge), (), "it is one number")
         return _gram_solve(self.model, self.anchor, ts, values, ridge)
@@ -86,16 +90,16 @@ class Kernel(eqx.Module):
 
         It jumps at `t` and `t_ref`, where it is continuous from the right, except at t1.
         """
-        t = as_array("t", t)
-        return _control(self.model, self.anchor, as_array("s", s), t, self._per_time("p", p, t))
+        t = self._times("t", t)
+        return _control(self.model, self.anchor, self._times("s", s), t, self._per_time("p", p, t))
 
     def transition(self, s: Numbers, t: Numbers) -> Float[Array, "*times n n"]:
         """Φ(s, t), which takes x(t) to x(s) under x' = A x."""
-        return _open_loop(self.model, as_array("s", s), as_array("t", t), gramian=False)
+        return _open_loop(self.model, self._times("s", s), self._times("t", t), gramian=False)
 
     def gramian(self, t: Numbers = None) -> Float[Array, "*times n n"]:
         """The controllability Gramian ∫ Φ(t, τ) B R⁻¹ Bᵀ Φ(t, τ)ᵀ dτ from t0 to `t`, or to t1."""
-        t = self.model.t1 if t is None else as_array("t", t)
+        t = self.model.t1 if t is None else self._times("t", t)
         return _open_loop(self.model, self.model.t0, t, gramian=True)
 
     def gamma(self) -> Float[Array, ""]:
@@ -104,17 +108,23 @@ class Kernel(eqx.Module):
 
     def recover_control(self, x: Trajectory, t: Numbers) -> Float[Array, "*times m"]:
         """u = B⁻ (x' − A x) for a function `x` of time, with the pseudoinverse weighted by R."""
-        return _recover_control(self.model, jet("x", x, self.model.plant.n), as_array("t", t))
+        model = on_callers_clock(self.model)
+        return _recover_control(model, jet("x", x, model.plant.n), as_array("t", t))
 
     def inner(self, x: Trajectory, y: Trajectory, breaks: Numbers = ()) -> Float[Array, ""]:
         """⟨x, y⟩ for two functions of time. `breaks` lists the kinks of either."""
-        n = self.model.plant.n
-        other = None if y is x else jet("y", y, n)
-        return _inner(self.model, self.anchor, jet("x", x, n), other, as_array("breaks", breaks))
+        model, n = on_callers_clock(self.model), self.model.plant.n
+        anchor, other = self.anchor, None if y is x else jet("y", y, n)
+        if anchor.t_ref is not None:
+            anchor = anchor._replace(t_ref=absolute(self.model.origin, anchor.t_ref))
+        return _inner(model, anchor, jet("x", x, n), other, as_array("breaks", breaks))
 
     def norm(self, x: Trajectory, breaks: Numbers = ()) -> Float[Array, ""]:
         """‖x‖. Its derivative at zero is taken to be zero."""
         return safe_sqrt(self.inner(x, x, breaks))
+
+    def _times(self, name: str, t: Numbers) -> Numbers:
+        return local(self.model, as_array(name, t))
 
     def _per_time(self, name: str, value: Numbers, ts: Numbers) -> Signal:
         shape = (*np.shape(ts), self.model.plant.n)

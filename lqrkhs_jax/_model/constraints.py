@@ -43,7 +43,10 @@ class Bound(eqx.Module):
 
 
 class Waypoint(eqx.Module):
-    """C x(t) = value. Without C it fixes the whole state."""
+    """C x(t) = value. Without C it fixes the whole state.
+
+    If `t` has shape (N,), `value` is (N, p), and it holds at each of the times.
+    """
 
     t: Numbers
     value: Numbers

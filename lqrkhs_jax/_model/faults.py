@@ -9,10 +9,16 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._linalg import is_definite
+from .clock import COARSEST
 from .signals import Samples, Signal
 from .standard import Convex, Model, signals_in
 
 NOT_FINITE = "has a NaN or an infinite value"
+_COARSE_CLOCK = (
+    "`t1` must be greater than `t0`, by thousands of times their rounding error. If the horizon is "
+    "far from zero, subtract `t0` from every time, or turn on `jax_enable_x64`. Without that, "
+    "times stay exact only as Python or NumPy numbers, in a problem with no function of time."
+)
 _PROBES = 33
 
 Checks: TypeAlias = dict[str, Any]
@@ -43,9 +49,11 @@ def checks(model: Model) -> Checks:
     """Functions of time are checked at evenly spaced times."""
     model = jax.lax.stop_gradient(model)
     t0, t1, plant = model.t0, model.t1, model.plant
+    spacing = model.epsilon * jnp.maximum(abs(t0), abs(t1))
     result = {
         f"`t0` or `t1` {NOT_FINITE}.": jnp.isfinite(t1 - t0),
-        "`t1` must be greater than `t0`.": t1 > t0,
+        "`t1` must be greater than `t0`.": (t1 > t0) | (t1 == t0) & (t0 != 0),
+        _COARSE_CLOCK: spacing <= COARSEST * (t1 - t0),
         f"`breaks` {NOT_FINITE}.": ~jnp.isnan(model.break_times()),
     }
     shares = (np.arange(_PROBES) + 0.5) / _PROBES

@@ -4,6 +4,9 @@
 leaves, and is what `precise` functions take.
 """
 
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -13,11 +16,12 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from .._precision import is_traced
+from . import clock
 from .capture import Captured, capture
 from .constraints import Bound, Waypoint
 from .costs import JointLoss, Loss, Target
 from .problem import Problem
-from .signals import Numbers, Signal, Timed, as_signal
+from .signals import Numbers, Samples, Signal, Timed, as_signal
 from .system import System
 
 
@@ -56,9 +60,9 @@ class Limits(eqx.Module):
 class Pin(eqx.Module):
     """A `Waypoint`, which is `constraints[index]`."""
 
-    t: Float[Array, ""]
+    t: Float[Array, "..."]
     C: Signal
-    value: Signal
+    value: Signal  # (*t.shape, rows)
     index: int = eqx.field(static=True)
 
 
@@ -88,9 +92,13 @@ class Convex(eqx.Module):
 
 
 class Model(eqx.Module):
-    """A `Problem`. `epsilon` is the rounding error of the caller's times."""
+    """A `Problem`. `epsilon` is the rounding error of the caller's times.
+
+    Its times, and those that its signals take, are counted from `origin`; see `clock.py`.
+    """
 
     plant: Plant
+    origin: clock.Origin
     t0: Float[Array, ""]
     t1: Float[Array, ""]
     x0: Signal | None
@@ -102,6 +110,11 @@ class Model(eqx.Module):
     state_labels: tuple[str, ...] = eqx.field(static=True)
     input_labels: tuple[str, ...] = eqx.field(static=True)
     epsilon: float = eqx.field(static=True)
+
+    @property
+    def is_single(self) -> bool:
+        """Whether the caller works in float32."""
+        return self.epsilon > 1e-10
 
     @property
     def tolerance(self) -> float:
@@ -129,6 +142,8 @@ def join(times: list[Array]) -> Float[Array, " times"]:
 def standardise(problem: Problem) -> Model:
     if not isinstance(problem, Problem):
         raise TypeError(f"`problem` must be a `Problem`, not {type(problem).__name__}.")
+    if clock.is_far(problem.t0, problem.t1):
+        return _from_own_start(_standardised(problem))
     # Functions must be captured afresh, since what they close over may have changed.
     leaves = jax.tree.leaves(problem, is_leaf=callable)
     is_plain = not is_traced(leaves) and not any(map(callable, leaves))
@@ -144,6 +159,7 @@ def _standardised(problem: Problem) -> Model:
     x0 = None if x0 is None else constant("x0", x0, (n,), "one entry for each state")
     return Model(
         plant,
+        np.zeros(3),
         _time("t0", problem.t0),
         _time("t1", problem.t1),
         x0,
@@ -160,6 +176,40 @@ def _standardised(problem: Problem) -> Model:
 
 _standardised_once = jax.jit(_standardised)
 """Replays the checks and the rearrangement in a tenth of the time that Python needs."""
+
+
+def _retimed(model: Model, fn: Callable[[Any], Any], origin: clock.Origin) -> Model:
+    """`model` with `fn` applied to every array of times."""
+    fields = {Model: ("t0", "t1", "breaks"), Signal: ("breaks",), Samples: ("ts",)}
+    fields |= {Limits: ("during",), Pin: ("t",), Observations: ("t",), Convex: ("t",)}
+
+    def visit(node: PyTree) -> PyTree:
+        if type(node) not in fields:
+            return node
+        node = jax.tree.map(visit, node, is_leaf=lambda x: x is not node and type(x) in fields)
+        times = {name: jax.tree.map(fn, getattr(node, name)) for name in fields[type(node)]}
+        return dataclasses.replace(node, **times)
+
+    return dataclasses.replace(visit(model), origin=origin)
+
+
+def _from_own_start(model: Model) -> Model:
+    """With t0 as its origin, unless a time is rounded already, or a function would round it."""
+    exact = [not isinstance(signal.source, Captured) for signal in signals_in(model)]
+
+    def shifted(t: Any) -> Any:
+        exact.append(clock.is_exact(t))
+        return t - model.t0
+
+    result = _retimed(model, shifted, np.array(clock.split(model.t0)))
+    return result if all(exact) else model
+
+
+def on_callers_clock(model: Model) -> Model:
+    """For use beside a function that takes the caller's times."""
+    if not clock.is_shifted(model.origin):
+        return model
+    return _retimed(model, functools.partial(clock.absolute, model.origin), np.zeros(3))
 
 
 def constant(name: str, value: Numbers, shape: tuple[int, ...], meaning: str) -> Signal:
@@ -231,9 +281,12 @@ def _limits(index: int, bound: Bound, n: int, m: int) -> Limits:
 def _pin(index: int, waypoint: Waypoint, n: int) -> Pin:
     name = f"constraints[{index}]"
     C = _point_output(f"{name}.C", waypoint.C, n)
-    meaning = "one entry for each row of `C`, or for each state"
-    value = constant(f"{name}.value", waypoint.value, C.shape[:1], meaning)
-    return Pin(_time(f"{name}.t", waypoint.t), C, value, index)
+    t = _time(f"{name}.t", waypoint.t, 1)
+    if not np.size(t):
+        raise ValueError(f"`{name}.t` is empty. Give a time, or leave the waypoint out.")
+    meaning = "one entry for each row of `C`, or for each state" + ", at each time" * np.ndim(t)
+    value = constant(f"{name}.value", waypoint.value, (*np.shape(t), C.shape[0]), meaning)
+    return Pin(t, C, value, index)
 
 
 def _observations(index: int, target: Target, n: int) -> Observations:

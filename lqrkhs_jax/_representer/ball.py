@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -13,6 +14,7 @@ from .._conic.program import Iterate, Program
 from .._kernel.anchor import Anchor, as_anchor, resolved, state_weight
 from .._kernel.checked import as_array, in_horizon
 from .._mesh import Knots
+from .._model import clock
 from .._model.faults import Checks
 from .._model.signals import Numbers
 from .._model.standard import Model
@@ -60,7 +62,10 @@ class Ball(AbstractAtKnots):
             )
         if self.J_ref is not None:
             state_weight("J_ref", self.J_ref, model)
-        return self
+        if not clock.is_shifted(model.origin):
+            return self
+        t_ref, centres = jax.tree.map(lambda t: clock.local(model, t), (self.t_ref, self.centres))
+        return Ball(t_ref, self.J_ref, centres)
 
     def named(self, model: Model) -> Model:
         return dataclasses.replace(model, breaks=(model.breaks, self.t_ref, self.centres))

@@ -19,6 +19,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._kernel.checked import checked
 from .._linalg import matmul, matvec
+from .._model.clock import absolute
 from .._model.faults import Checks
 from .._model.problem import Problem
 from .._model.signals import Signal
@@ -95,6 +96,7 @@ def inward_pointing(
 
     tolerance = model.tolerance
     times, faces, x0 = jax.device_get(_sampled(model, np.linspace(0, 1, samples)))
+    times = absolute(model.origin, times)
     faces = jax.tree.map(np.float64, faces)._replace(active=faces.active > 0)
     instants = [(t, _Faces(*(part[k] for part in faces))) for k, t in enumerate(times)]
     if x0 is not None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -53,8 +54,9 @@ def assemble(model: Model, knots: Knots, stages: Stages, free: tuple[bool, ...] 
     pins = []
     for pin in model.pins:
         points = state_at(pin.t)
-        matrix = missed(points, pin.C.value, pin.value.value)[0, :, None]
-        pins.append(Points(jnp.repeat(points.stage, len(matrix)), matrix))
+        matrix = missed(points, pin.C.value, pin.value.value)
+        stage = jnp.repeat(points.stage, matrix.shape[1])
+        pins.append(Points(stage, matrix.reshape(len(stage), 1, -1)))
 
     start = jnp.zeros(n) if model.x0 is None else model.x0.value
     program = Program(
@@ -95,8 +97,8 @@ def event_forces(
         stage = knot_at(model, knots, t)
         forces = add_at(forces, stage, jax.grad(price)(x[stage]))
     for pin, price in zip(model.pins, pin_prices(model, prices), strict=True):
-        stage = knot_at(model, knots, pin.t[None])
-        forces = add_at(forces, stage, matmul(price[None], pin.C.value))
+        stage = knot_at(model, knots, jnp.ravel(pin.t))
+        forces = add_at(forces, stage, matmul(price.reshape(len(stage), -1), pin.C.value))
     return forces
 
 
@@ -122,8 +124,10 @@ def is_convex(model: Model, program: Program, w: Unknowns) -> Bool[Array, ""]:
 
 
 def pin_prices(model: Model, prices: Float[Array, " equalities"]) -> list[Array]:
-    ends = np.cumsum([0, *(pin.C.shape[0] for pin in model.pins)])
-    return [prices[start:end] for start, end in zip(ends, ends[1:], strict=False)]
+    """Each waypoint's part, shaped like its value."""
+    shapes = [pin.value.shape for pin in model.pins]
+    ends = np.cumsum([0, *map(math.prod, shapes)])
+    return [prices[a:b].reshape(s) for a, b, s in zip(ends, ends[1:], shapes, strict=False)]
 
 
 def _state_at(model: Model, knots: Knots, stages: Stages, t: Float[Array, " times"]) -> Points:

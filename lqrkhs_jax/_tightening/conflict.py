@@ -9,6 +9,7 @@ from .._conic.lanes import PerRow
 from .._conic.scaling import Sizes
 from .._linalg import matvec
 from .._mesh import Knots, resolution
+from .._model.clock import absolute
 from .._model.standard import Model
 from .assembly import pin_prices
 from .rows import groups
@@ -25,11 +26,17 @@ class Conflict(eqx.Module):
     def found(self) -> Bool[Array, ""]:
         return ~jnp.isnan(self.spans).all()
 
-    def describe(self) -> str:
+    def describe(self, model: Model) -> str:
+        t0, t1, spans = (absolute(model.origin, t) for t in (model.t0, model.t1, self.spans))
+        style = f".{6 + int(np.log10(max(abs(t0) / (t1 - t0), 1)))}g"
+
+        def when(first: float, last: float) -> str:
+            start = f"t = {first:{style}}"
+            return f"at {start}" if first == last else f"from {start} to {last:{style}}"
+
         parts = [
-            f"constraints[{index}] "
-            + (f"at t = {first:.6g}" if first == last else f"from t = {first:.6g} to {last:.6g}")
-            for index, (first, last) in enumerate(np.asarray(self.spans))
+            f"constraints[{index}] {when(first, last)}"
+            for index, (first, last) in enumerate(np.asarray(spans))
             if not np.isnan(first)
         ]
         return f"Given the dynamics and the start, the conflict involves {', and '.join(parts)}."
@@ -87,7 +94,7 @@ def of_ray(
     for pin, load in zip(
         model.pins, pin_prices(model, abs(prices) * sizes.equalities), strict=True
     ):
-        loads[pin.index] = load.sum(keepdims=True), pin.t, pin.t
+        loads[pin.index] = jnp.ravel(load.sum(-1)), pin.t, pin.t
     heaviest = jnp.max(jnp.array([0.0, *(load.sum() for load, _, _ in loads.values())]))
     for index, (load, first, last) in loads.items():
         notable = (load.sum() > _NOTABLE * heaviest) & (load > _NOTABLE * load.max())
