@@ -1,5 +1,6 @@
 """What a solve returns."""
 
+import copy
 import dataclasses
 import functools
 from collections import Counter
@@ -18,6 +19,7 @@ from ._mesh import Knots, resolution
 from ._model import clock
 from ._model.faults import Faults
 from ._model.linearise import AbstractSolution
+from ._model.pickling import reduced
 from ._model.signals import as_numbers
 from ._model.standard import Model
 from ._precision import is_traced, precise
@@ -108,6 +110,18 @@ class Solution(AbstractSolution):
         if not np.ndim(self.cost):
             raise TypeError("Only a batch of solutions can be indexed.")
         return jax.tree.map(lambda leaf: leaf[index], self)
+
+    # Equinox holds on for ever to a module that `copy` or `pickle` makes in the usual way.
+    def __copy__(self) -> "Solution":
+        duplicate = object.__new__(Solution)
+        vars(duplicate).update(vars(self))
+        return duplicate
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Solution":
+        return jax.tree.map(lambda leaf: copy.deepcopy(leaf, memo), self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduced(self)
 
     def __repr__(self) -> str:
         if is_traced(self) or not eqx.is_array(self.cost):

@@ -4,6 +4,7 @@ Derivatives then reach whatever the function closes over, and a function that di
 earlier one only in its numbers reuses the compiled solver.
 """
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -12,14 +13,21 @@ import jax
 import jax.extend.core as jex
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, PyTree
+
+from .pickling import reduced
+
+_ORDERS = 3
+"""Up to which order of derivative custom rules are compared. A rule may call itself without end."""
 
 
 class _Operations:
     """A jaxpr that compares by structure, where JAX compares by identity."""
 
     def __init__(self, jaxpr: Any) -> None:
-        self.jaxpr, self.key = jaxpr, _structure(jaxpr)
+        with full_precision():
+            self.jaxpr, self.key = jaxpr, _structure(jaxpr, _ORDERS)
         self.digest = hash(self.key)
 
     def __hash__(self) -> int:
@@ -27,6 +35,16 @@ class _Operations:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Operations) and self.key == other.key
+
+    def __deepcopy__(self, memo: object) -> "_Operations":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, reduced(self.jaxpr)
+
+
+def _restored(load: Callable[..., Any], args: tuple[Any, ...]) -> _Operations:
+    return _Operations(load(*args))
 
 
 class Captured(eqx.Module):
@@ -39,17 +57,50 @@ class Captured(eqx.Module):
     def output(self) -> jax.ShapeDtypeStruct:
         return self.operations.jaxpr.outvars[0].aval
 
+    def operands(self, *args: PyTree) -> list[Array]:
+        """The inputs of its jaxpr."""
+        pairs = zip(
+            jax.tree.leaves((self.numbers, args)), self.operations.jaxpr.invars, strict=True
+        )
+        return [jnp.asarray(x, var.aval.dtype) for x, var in pairs]
+
     def __call__(self, *args: PyTree) -> Array:
-        jaxpr = self.operations.jaxpr
-        values = [*self.numbers, *jax.tree.leaves(args)]
-        cast = [jnp.asarray(x, var.aval.dtype) for x, var in zip(values, jaxpr.invars, strict=True)]
-        return jnp.asarray(jax.core.eval_jaxpr(jaxpr, (), *cast)[0], float)  # pyright: ignore[reportAttributeAccessIssue]
+        def value(*operands: Array) -> Array:
+            return jax.core.eval_jaxpr(self.operations.jaxpr, (), *operands)[0]  # pyright: ignore[reportAttributeAccessIssue]
+
+        return jnp.asarray(self.with_forward_mode(value)(*self.operands(*args)), float)
+
+    def with_forward_mode(self, fn: Callable[..., Array]) -> Callable[..., Array]:
+        """For an `fn` made of its operations. A `custom_vjp` among them is transposed."""
+        if not _has_reverse_rule(self.operations.jaxpr):
+            return fn
+        wrapped = jax.custom_jvp(fn)
+
+        def push(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+            moved = {i: x for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
+            varied = {i: primals[i] for i in moved}
+            value, pull = jax.vjp(lambda x: fn(*(dict(enumerate(primals)) | x).values()), varied)
+            return wrapped(*primals), jax.linear_transpose(pull, value)((moved,))[0]
+
+        wrapped.defjvp(push, symbolic_zeros=True)
+        return wrapped
+
+
+def _has_reverse_rule(jaxpr: Any) -> bool:
+    own = any(eqn.primitive.name == "custom_vjp_call" for eqn in jaxpr.eqns)
+    return own or any(map(_has_reverse_rule, jex.subjaxprs(jaxpr)))
+
+
+def full_precision() -> Any:
+    """A context for users' functions, whose float32 products a GPU would round to 10 bits."""
+    return jax.default_matmul_precision("highest")
 
 
 def capture(name: str, fn: Callable[..., Any], *examples: PyTree) -> Captured:
     """Traces `fn` on arguments shaped like `examples`. Errors call it `name`."""
     try:
-        closed = jax.make_jaxpr(lambda *args: jnp.asarray(fn(*args)))(*examples)
+        with full_precision():
+            closed = jax.make_jaxpr(lambda *args: jnp.asarray(fn(*args)))(*examples)
     except jax.errors.JAXTypeError as error:
         raise TypeError(
             f"`{name}` cannot be traced by JAX. Write it with `jax.numpy` rather than NumPy or "
@@ -74,10 +125,26 @@ def capture(name: str, fn: Callable[..., Any], *examples: PyTree) -> Captured:
     return Captured(tuple(numbers), _Operations(jaxpr))
 
 
-def _structure(item: Any) -> Hashable:
+def apply(eqn: Any, *args: ArrayLike) -> list[Array]:
+    """The results of one equation of a jaxpr, on other operands."""
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def body_of(eqn: Any) -> Any:
+    """The jaxpr that `eqn` calls once on its operands, or None."""
+    if eqn.primitive.name in ("jit", "remat2", "checkpoint"):
+        return eqn.params["jaxpr"]
+    return eqn.params.get("call_jaxpr", eqn.params.get("call"))
+
+
+def _structure(item: Any, orders: int) -> Hashable:
     """A key that two jaxprs, or two of their parameters, share if they compute the same thing."""
     if isinstance(item, tuple | list):
-        return tuple(map(_structure, item))
+        return tuple(_structure(part, orders) for part in item)
+    if isinstance(item, jax.core.Tracer):  # pyright: ignore[reportAttributeAccessIssue]
+        return id(item)
     if isinstance(item, np.ndarray | jax.Array):
         return item.shape, np.asarray(item).tobytes()
     if not isinstance(item, jex.Jaxpr | jex.ClosedJaxpr):
@@ -94,15 +161,33 @@ def _structure(item: Any) -> Hashable:
         return order.setdefault(variable, len(order))
 
     def parameters(eqn: Any) -> Hashable:
-        # A custom rule is wrapped afresh on each trace, so its source location stands for it.
-        return tuple(
-            (key, value.debug_info.func_src_info if key == "jvp_jaxpr_fun" else _structure(value))
-            for key, value in eqn.params.items()
-        )
+        if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+            return _structure(body_of(eqn), orders), orders and _rule(eqn, orders - 1)
+        return tuple((key, _structure(value, orders)) for key, value in eqn.params.items())
 
     return (
-        _structure(getattr(item, "consts", ())),
+        _structure(getattr(item, "consts", ()), orders),
         atoms([*jaxpr.constvars, *jaxpr.invars]),
         tuple((e.primitive, atoms(e.invars), atoms(e.outvars), parameters(e)) for e in jaxpr.eqns),
         atoms(jaxpr.outvars),
     )
+
+
+def _rule(eqn: Any, orders: int) -> Hashable:
+    """A custom derivative is a closure that is wrapped afresh on each trace, so trace it too."""
+    fixed = eqn.params["num_consts"]
+
+    def pull(*args: Array) -> Any:
+        results, pull_back = jax.vjp(functools.partial(apply, eqn, *args[:fixed]), *args[fixed:])
+        return pull_back(results)
+
+    try:
+        if eqn.primitive.name == "custom_jvp_call":
+            zeros = [False] * (len(eqn.invars) - fixed)
+            rule = eqn.params["jvp_jaxpr_fun"].call_wrapped(*zeros)
+        else:
+            rule = jax.make_jaxpr(pull)(*(var.aval for var in eqn.invars))
+    except Exception:
+        # It may raise on purpose, and must then do so only when it is used. It equals itself alone.
+        return tuple(eqn.params.values())
+    return _structure(rule, orders)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from .._linalg import is_definite
 from .clock import COARSEST
 from .signals import Samples, Signal
-from .standard import Convex, Model, signals_in
+from .standard import Convex, Model, signals_in, windows
 
 NOT_FINITE = "has a NaN or an infinite value"
 _COARSE_CLOCK = (
@@ -54,8 +54,10 @@ def checks(model: Model) -> Checks:
         f"`t0` or `t1` {NOT_FINITE}.": jnp.isfinite(t1 - t0),
         "`t1` must be greater than `t0`.": (t1 > t0) | (t1 == t0) & (t0 != 0),
         _COARSE_CLOCK: spacing <= COARSEST * (t1 - t0),
-        f"`breaks` {NOT_FINITE}.": ~jnp.isnan(model.break_times()),
     }
+    for signal, start, end in windows(model):
+        result |= _checks_of_times(signal, start, end, model)
+    result[f"`breaks` {NOT_FINITE}."] = ~jnp.isnan(model.break_times())
     shares = (np.arange(_PROBES) + 0.5) / _PROBES
 
     def values(signal: Signal, start: Array = t0, end: Array = t1) -> Array:
@@ -63,10 +65,6 @@ def checks(model: Model) -> Checks:
 
     for signal in signals_in((plant, model.x0, model.pins)):
         result[f"`{signal.name}` {NOT_FINITE}."] = jnp.isfinite(values(signal))
-    for signal in signals_in(model):
-        if isinstance(signal.source, Samples):
-            in_order = jnp.diff(signal.source.ts) >= 0
-            result[f"The `ts` of `{signal.name}` must increase. Sort the samples."] = in_order
     complaint = "`R` must be positive definite: every input needs a cost."
     result[complaint] = is_definite(values(plant.R))
     if plant.Q is not None:
@@ -102,6 +100,28 @@ def checks(model: Model) -> Checks:
     for group, event in events + [("costs", cost) for cost in model.observations + model.losses]:
         complaint = f"The time of `{group}[{event.index}]` must lie in the horizon [t0, t1]."
         result[complaint] = is_in_horizon(model, event.t)
+    return result
+
+
+def _checks_of_times(signal: Signal, start: Array, end: Array, model: Model) -> Checks:
+    """Those of a table or a diffrax path, which is used from `start` to `end`."""
+    name, is_table = signal.name, isinstance(signal.source, Samples)
+    ts = signal.breaks if is_table else signal.domain
+    if ts is None:
+        return {}
+    is_number = ~jnp.isnan(ts) if is_table or signal.breaks is None else jnp.isfinite(ts)
+    result = {
+        f"The `ts` of `{name}` {NOT_FINITE}.": is_number,
+        f"The `ts` of `{name}` must increase. Sort the samples.": jnp.diff(ts) >= 0,
+    }
+    if not is_table:
+        start, end = jnp.maximum(start, model.t0), jnp.minimum(end, model.t1)
+        slack = 8 * max(model.epsilon, signal.epsilon) * jnp.maximum(abs(start), abs(end))
+        complaint = (
+            f"`{name}` rests on a diffrax path that does not cover the times at which it applies. "
+            "Extend the path, or give `Samples`, which are constant beyond their ends."
+        )
+        result[complaint] = (start > end) | (ts[0] <= start + slack) & (end - slack <= ts[-1])
     return result
 
 

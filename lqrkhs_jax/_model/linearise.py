@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from .signals import Piecewise, Samples, Timed, as_numbers
+from .capture import full_precision
+from .signals import Piecewise, Samples, Timed, as_numbers, domain_of, path_of
 from .system import System
 
 _SAMPLES = 64
@@ -52,10 +53,15 @@ def linearise(
 
     if _uses_time(expansion):
         A, B, drift = (lambda t, i=i: expansion(t)[i] for i in range(3))
-        if sampled := [times for times in (x_times, u_times) if times is not None]:
-            A = Piecewise(A, jnp.concatenate(sampled))
+        sampled = [times for times in (x_times, u_times) if times is not None]
+        x_domain, u_domain = (p and domain_of(p) for p in (path_of(x), path_of(u)))
+        if sampled or x_domain is not None:
+            A = Piecewise(A, jnp.concatenate(sampled) if sampled else None, x_domain)
+        if u_domain is not None:
+            B = Piecewise(B, None, u_domain)
     else:
-        A, B, drift = expansion(jnp.zeros(()))
+        with full_precision():
+            A, B, drift = expansion(jnp.zeros(()))
     return System(A, B, Q, R, **labels), drift
 
 

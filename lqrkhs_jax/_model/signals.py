@@ -17,6 +17,8 @@ Numbers: TypeAlias = Any
 Timed: TypeAlias = Numbers | Callable[[Float[Array, ""]], Numbers] | diffrax.AbstractPath
 """`Numbers`, a JAX function of time, `Samples` or a diffrax path."""
 
+_INTERPOLATIONS = diffrax.LinearInterpolation | diffrax.CubicInterpolation
+
 
 def as_numbers(name: str, value: Timed) -> Any:
     """Makes integers floats and lists arrays, without touching a device unless JAX is involved."""
@@ -68,23 +70,28 @@ class Samples(eqx.Module):
 
 
 class Piecewise(eqx.Module):
-    """A function of time that declares its own `breaks`."""
+    """A function of time that declares its own `breaks`, or the `domain` of a `Signal`."""
 
     fn: Callable[[Array], Numbers]
-    breaks: Float[Array, " breaks"]
+    breaks: Float[Array, " breaks"] | None
+    domain: Float[Array, " times"] | None
 
     def __call__(self, t: Array) -> Numbers:
         return self.fn(t)
 
 
 class Signal(eqx.Module):
-    """A `Timed` argument with a known shape, for use inside `precise` functions."""
+    """A `Timed` argument with a known shape, for use inside `precise` functions.
+
+    A diffrax path has a `domain`: times that must increase, and beyond which it means nothing.
+    """
 
     source: Array | Samples | Captured
     breaks: Float[Array, " breaks"] | None
     name: str = eqx.field(static=True)
     shape: tuple[int, ...] = eqx.field(static=True)
     given_shape: tuple[int, ...] = eqx.field(static=True)
+    domain: Float[Array, " times"] | None = None
 
     @property
     def is_constant(self) -> bool:
@@ -116,7 +123,7 @@ class Signal(eqx.Module):
             raise ValueError(
                 f"`{self.name}` has shape {self.given_shape}, but needs shape {shape}: {meaning}."
             )
-        return Signal(self.source, self.breaks, self.name, shape, self.given_shape)
+        return Signal(self.source, self.breaks, self.name, shape, self.given_shape, self.domain)
 
     def _shaped(self, value: Array) -> Array:
         if value.ndim > 0:
@@ -135,11 +142,26 @@ def as_signal(name: str, value: Timed) -> Signal:
                 "times, and one value for each along the first axis."
             )
         return Signal(value, value.ts, name, shape[1:], shape[1:])
-    breaks = value.breaks if isinstance(value, Piecewise) else None
+    breaks, domain = (value.breaks, value.domain) if isinstance(value, Piecewise) else (None, None)
+    if (path := path_of(value)) is not None:
+        domain = domain_of(path)
+        breaks = domain if isinstance(path, _INTERPOLATIONS) else None
     if isinstance(value, diffrax.AbstractPath):
-        has_knots = isinstance(value, diffrax.LinearInterpolation | diffrax.CubicInterpolation)
-        value, breaks = value.evaluate, value.ts if has_knots else None
+        value = value.evaluate
     if callable(value):
         value = capture(name, value, jax.ShapeDtypeStruct((), jnp.result_type(float)))
-        return Signal(value, breaks, name, value.output.shape, value.output.shape)
+        return Signal(value, breaks, name, value.output.shape, value.output.shape, domain)
     return Signal(value, None, name, np.shape(value), np.shape(value))
+
+
+def path_of(value: Any) -> diffrax.AbstractPath | None:
+    """The diffrax path that `value` is, or is a method of."""
+    is_jitted_method = isinstance(value, eqx.Partial) and len(value.args) == 1
+    owner = value.args[0] if is_jitted_method else getattr(value, "__self__", value)
+    return owner if isinstance(owner, diffrax.AbstractPath) else None
+
+
+def domain_of(path: diffrax.AbstractPath) -> Float[Array, " times"]:
+    if isinstance(path, _INTERPOLATIONS):
+        return jnp.asarray(path.ts, float)
+    return jnp.sort(jnp.array([path.t0, path.t1], float))

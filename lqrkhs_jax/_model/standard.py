@@ -135,6 +135,13 @@ def signals_in(tree: PyTree) -> list[Signal]:
     return [node for node in nodes if isinstance(node, Signal)]
 
 
+def windows(model: Model) -> list[tuple[Signal, Array, Array]]:
+    """Each signal of the plant and the bounds, with the times between which it applies."""
+    horizon = model.t0, model.t1
+    owners = [(model.plant, horizon), *((bound, bound.during or horizon) for bound in model.bounds)]
+    return [(s, start, end) for owner, (start, end) in owners for s in signals_in(owner)]
+
+
 def join(times: list[Array]) -> Float[Array, " times"]:
     return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, times)])
 
