@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.integrate import quad_vec
 from scipy.linalg import expm, solve_continuous_are
-from test_riccati import A, B, Q, R, S, reference_riccati, varying
+from test_riccati import UNSTABLE, A, B, Q, R, S, reference_riccati, varying
 
 import lqrkhs_jax as lq
 
@@ -166,3 +166,12 @@ def test_gradient_through_both_branches():
 def test_constants_under_jit():
     value = jax.jit(lambda: lq.Kernel(lq.System(0.0, 1.0), J_ref=1.0).gram_product([0.5], [2.0]))()
     assert_allclose(value, [[3.0]])
+
+
+def test_gram_solve_refuses_a_mode_that_rounding_swamps():
+    kernel = lq.Kernel(lq.System(UNSTABLE, np.eye(2)), 0.0, 12.0)
+    with pytest.raises(ValueError, match="Rounding swamps|is singular"):
+        kernel.gram_solve([12.0], np.ones((1, 2)), ridge=0.1)
+    p = kernel.gram_solve([2.0], np.ones((1, 2)), ridge=0.1)
+    gramian = np.linalg.solve(2 * UNSTABLE, expm(4 * UNSTABLE) - np.eye(2))
+    assert_allclose(p[0], np.linalg.solve(gramian + 0.1 * np.eye(2), np.ones(2)), rtol=1e-9)

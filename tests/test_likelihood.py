@@ -116,3 +116,31 @@ SEEN = lq.Target([0.5], [[1.0, 0.0]], np.eye(2))
 def test_refuses_what_it_cannot_mean(Q, options, message):
     with pytest.raises(ValueError, match=message):
         lq.log_likelihood(lq.Problem(lq.System(A, B, Q), **options))
+
+
+def test_an_unstable_plant_across_a_long_gap():
+    def seen_twice(V, gap):
+        target = lq.Target(np.full(2, gap), np.array([[1.0, 0], [0, 0]]) @ V.T, 1.0)
+        system = lq.System(V @ np.diag([1.0, -1]) @ V.T, np.eye(2))
+        return lq.log_likelihood(lq.Problem(system, t1=gap, x0=np.zeros(2), costs=[target]))
+
+    def exact(gap):
+        """The sum and the difference of the two values are independent."""
+        spreads = np.sqrt([np.exp(2 * gap), 2 - np.exp(-2 * gap), 1, 1])
+        return norm.logpdf(np.array([1, 0, 1, 0]) / np.sqrt(2), scale=spreads).sum()
+
+    turn = np.array([[0.8, 0.6], [-0.6, 0.8]])
+    assert_allclose(seen_twice(np.eye(2), 20.0), exact(20.0), rtol=1e-10)
+    assert_allclose(seen_twice(turn, 10.0), exact(10.0), rtol=1e-7)
+    with pytest.raises(ValueError, match="Rounding swamps"):
+        seen_twice(turn, 20.0)
+
+
+def test_a_float32_caller_far_from_zero():
+    t0, ts, values = 1.7e9, np.array([0.5, 1.25]), np.array([0.3, -0.2])
+    with jax.enable_x64(False):
+        target, drift = lq.Target(t0 + ts, values, 1.0), lq.Samples(t0 + ts, [0.0, 2.0])
+        problem = lq.Problem(lq.System(0.0, 1.0), t0, t0 + 2, 0.0, drift, costs=[target])
+        found = lq.log_likelihood(problem)
+    exact = multivariate_normal.logpdf(values, [0, 0.75], np.minimum.outer(ts, ts) + np.eye(2))
+    assert_allclose(found, exact, rtol=1e-6)

@@ -117,6 +117,79 @@ def test_long_horizons_reach_the_algebraic_solution(A, Q, t1):
     assert_allclose(J, scipy.linalg.solve_continuous_are(np.array(A), B, Q, R), rtol=1e-8)
 
 
+def random_plant(rng, kind, n=4, m=2):
+    """Stabilisable. By `kind`, Q sees every mode, none or the stable ones, or B misses one."""
+    modes = np.diag(10 ** rng.uniform(-1, 1, n) * rng.choice([-1, 1], n))
+    if rng.random() < 0.5:
+        modes[:2, :2] = modes[0, 0] * np.eye(2) + 10 ** rng.uniform(-1, 1) * np.diag([1, -1])[::-1]
+    modes[-1, -1] = -abs(modes[-1, -1]) if kind == 3 else abs(modes[-1, -1])
+    C, B = rng.normal(size=(n, n)), rng.normal(size=(n, m))
+    C *= [1, 0, np.diag(modes) < 0, 1][kind]
+    B[-1] *= kind != 3
+    left, _, right = np.linalg.svd(rng.normal(size=(n, n)))
+    V = left * 10 ** rng.uniform(-0.5, 0.5, n) @ right
+    C = C @ np.linalg.inv(V) * 10 ** rng.uniform(-3, 3)
+    R = np.diag(10 ** rng.uniform(-2, 2, m)) * 10 ** rng.uniform(-4, 4)
+    return V @ modes @ np.linalg.inv(V), V @ B, C.T @ C, R
+
+
+def test_random_plants_over_ten_thousand_time_constants():
+    rng = np.random.default_rng(0)
+    for trial in range(200):
+        A, B, Q, R = random_plant(rng, trial % 4)
+        exact = scipy.linalg.solve_continuous_are(A, B, Q, R)
+        t1 = 1e4 / abs(np.linalg.eigvals(A - B @ np.linalg.solve(R, B.T @ exact)).real).min()
+        units = 10 ** rng.uniform(-4, 4, len(A))
+        outer, final = np.outer(units, units), 10 ** rng.uniform(-4, 4) * np.eye(len(A))
+        system = lq.System(A * units[:, None] / units, B * units[:, None], Q / outer, R)
+        J = lq.riccati(system, 0.0, t1, final / outer)(0.0) * outer
+        assert_allclose(J, exact, atol=1e-6 * abs(exact).max() + 1e-15 * final[0, 0])
+
+
+TURN = np.array([[0.8, 0.6], [-0.6, 0.8]])
+UNSTABLE = TURN @ np.diag([1.0, 3.0]) @ TURN.T
+"""With B = R = I and no Q, J settles at twice this."""
+
+
+def test_cheap_control_along_no_axis():
+    def solve(R):
+        system = lq.System(TURN @ np.eye(2, k=1) @ TURN.T, TURN[:, 1:], np.eye(2), R)
+        return TURN.T @ lq.riccati(system, 0.0, 1e4, J_final=np.eye(2))(0.0) @ TURN
+
+    assert_allclose(solve(1e-16), [[1, 1e-8], [1e-8, 1e-8]], rtol=1e-6)
+    with pytest.raises(ValueError, match="Rounding decides"):
+        solve(1e-30)
+
+
+@pytest.mark.parametrize("t1", [20.0, 100.0, 1e4])
+def test_an_unstable_mode_that_no_cost_sees(t1):
+    def solve(V):
+        system = lq.System(V @ np.diag([1.0, -1]) @ V.T, V @ np.ones((2, 1)), V[:, 1:] * V[:, 1], R)
+        return lq.riccati(system, 0.0, t1, J_final=np.zeros((2, 2)))(0.0)
+
+    assert_allclose(solve(np.eye(2)), np.diag([0, (np.sqrt(3) - 1) / 2]), rtol=1e-12)
+    with pytest.raises(ValueError, match="Rounding decides"):
+        solve(TURN)
+
+
+def test_long_horizons_of_varying_plants_kernels_and_gradients():
+    def solve(A):
+        return lq.riccati(lq.System(A, np.eye(2)), 0.0, 1e3, J_final=1.0)(0.0)
+
+    assert_allclose(solve(lambda t: UNSTABLE + 0 * t), 2 * UNSTABLE, rtol=1e-9)
+    gradient = jax.jit(jax.grad(lambda A: solve(A).trace()))(UNSTABLE)
+    assert_allclose(gradient, 2 * np.eye(2), atol=1e-9)
+    kernel = lq.Kernel(lq.System(UNSTABLE, np.eye(2), 1e-14), 0.0, 1e3, J_ref=1.0)
+    assert_allclose(kernel(0.0, 0.0), np.linalg.inv(np.eye(2) + 2 * UNSTABLE), rtol=1e-9)
+
+
+def test_a_float32_caller_far_from_zero():
+    t0, ts = 1.7e9, np.array([0.5, 1.25, 2.0])
+    with jax.enable_x64(False):
+        J = lq.riccati(lq.System(0.0, 1.0, 1.0), t0, t0 + 2.0)
+        assert_allclose(J.gain(t0 + ts)[:, 0, 0], np.tanh(2 - ts), rtol=1e-6)
+
+
 def test_units_do_not_matter():
     scale = np.array([1e-6, 1e6])
     outer = np.outer(scale, scale)

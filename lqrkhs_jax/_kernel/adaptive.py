@@ -1,7 +1,7 @@
 """Triples of signals that can only be sampled: short steps under error control, composed."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import diffrax
 import equinox.internal as eqxi
@@ -11,10 +11,11 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .hamiltonian import fastest_rate, triple_of
-from .triples import Triple, choose, compose, empty_like
+from .triples import Triple, choose, compose, empty_like, has_grown
 
 Step: TypeAlias = Callable[[Array, Array], tuple[Triple, Array]]
 """From where each interval's step starts and ends, as shares of it, to its triple and error."""
+Total = TypeVar("Total")
 
 MAX_STEPS = 256**2
 _ORDER = 8
@@ -22,29 +23,49 @@ _FEWEST_STEPS = 16  # over all the intervals together, so that a narrow feature 
 _SHORTEST = 1e-13  # a share at which an undeclared jump no longer matters
 
 
-def adaptive_triples(step: Step, widths: Float[Array, " N"], tolerance: Array) -> Triple:
-    """Every interval takes its own steps. One that needs more than `MAX_STEPS` is NaN."""
+def adaptive_triples(
+    step: Step, widths: Float[Array, " N"], tolerance: Array, *, until_growth: bool = False
+) -> tuple[Triple, Float[Array, " N"]]:
+    """The triples, and the last share of its interval that each covers, as for the exponential."""
+    step, zeros = jax.jit(step), jnp.zeros(widths.shape)
+    empty = empty_like(jax.eval_shape(step, zeros, zeros)[0])
+    stops = has_grown if until_growth else None
+    return step_backwards(step, widths, tolerance, compose, (empty, zeros), stops)
+
+
+def step_backwards(
+    step: Step,
+    widths: Float[Array, " N"],
+    tolerance: Array,
+    absorb: Callable[[Triple, Total], Total],
+    start: tuple[Total, Float[Array, " N"]],
+    stops: Callable[[Total], Array] | None = None,
+) -> tuple[Total, Float[Array, " N"]]:
+    """Extends a total, and the share of each interval that it covers, back to the start.
+
+    Every interval takes its own steps. One that needs more than `MAX_STEPS` is NaN.
+    """
     spans = abs(lax.stop_gradient(widths))
     longest = jnp.where(spans > 0, jnp.minimum(spans.sum() / (_FEWEST_STEPS * spans), 1), 1)
-    step, zeros = jax.jit(step), jnp.zeros_like(spans)
-    empty = empty_like(jax.eval_shape(step, zeros, zeros)[0])
 
-    def advance(state: tuple[Array, Array, Triple]) -> tuple[Array, Array, Triple]:
-        reached, length, total = state
-        goal = jnp.minimum(reached + length, 1)
-        triple, error = step(reached, goal)
+    def goes_on(state: tuple[Total, Array, Array]) -> Array:
+        return state[1] < 1 if stops is None else (state[1] < 1) & ~stops(state[0])
+
+    def advance(state: tuple[Total, Array, Array]) -> tuple[Total, Array, Array]:
+        total, reached, length = state[0], *lax.stop_gradient(state[1:])
+        goal = jnp.where(goes_on(state), jnp.minimum(reached + length, 1), reached)
+        triple, error = step(1 - goal, 1 - reached)
         excess = lax.stop_gradient(error) / tolerance
         accepted = (excess <= 1) | (length <= _SHORTEST) | jnp.isnan(excess)
         growth = jnp.clip(0.8 * jnp.nan_to_num(excess) ** (-1 / _ORDER), 0.1, 5)
         length = jnp.clip(length * growth, _SHORTEST, longest)
-        total = compose(total, choose(accepted, triple, empty))
-        return lax.stop_gradient((jnp.where(accepted, goal, reached), length)) + (total,)
+        total = absorb(choose(accepted, triple, empty_like(triple)), total)
+        return total, jnp.where(accepted, goal, reached), length
 
     options = {"max_steps": MAX_STEPS, "kind": "bounded", "base": 256}
-    start = zeros, longest, empty
-    reached, _, total = eqxi.while_loop(lambda s: (s[0] < 1).any(), advance, start, **options)
-    poison = jnp.where(reached < 1, jnp.nan, 1)[:, None, None]
-    return jax.tree.map(lambda part: part * poison, total)
+    end = eqxi.while_loop(lambda s: goes_on(s).any(), advance, (*start, longest), **options)
+    poison = jnp.where(goes_on(end), jnp.nan, 1)
+    return jax.tree.map(lambda part: (part.T * poison).T, end[0]), end[1]
 
 
 def runge_kutta_step(generator: Callable[[Array], Array], n: int, has_cost: bool) -> Step:

@@ -18,9 +18,9 @@ from .._loops import scan
 from .._model.standard import Model
 from .._opaque import kernel
 from .anchor import Anchor
-from .flows import flows_across, ordering, unforced
-from .innovations import innovations
-from .riccati import sweep
+from .feedback import feedback
+from .flows import cut_at, flows_across, ordering, unforced
+from .innovations import innovations, is_accurate
 from .triples import Triple, propagate
 
 
@@ -67,12 +67,15 @@ def chain(
 
     def branch(direction: Array, end: Array, order: Array, rank: Array, owns: Array) -> Branch:
         knots = jnp.concatenate([start[None], jnp.where(owns, ts, start)[order], end[None]])
-        # Without Q nothing beyond the last point matters, and it might overflow.
-        F, W, H, *_ = flows_across(plant, knots[:-1] if plant.Q is None else knots, breaks)
-        W, J = direction * W, jnp.zeros((len(ts) + 1, n, n))
-        if H is not None:
-            F, W, J = sweep(Triple(F, W, direction * H), J[0])
-            F, W = F[:-1], W[:-1]
+        if plant.Q is None:  # then nothing beyond the last point matters, and it might overflow
+            F, W, *_ = flows_across(plant, knots[:-1], breaks)
+            W, J = direction * W, jnp.zeros((len(ts) + 1, n, n))
+        else:
+            times, rejoin = cut_at(knots, breaks)
+            pieces, is_known = feedback(plant, times, jnp.zeros((n, n)), direction)
+            poison = jnp.where(is_known.all(), 1, jnp.nan)
+            (F, W, *_), firsts = rejoin(Triple(pieces.F, pieces.W))
+            F, W, J = poison * F[:-1], poison * W[:-1], poison * pieces.J[firsts]
         response, variance = scan(_spread, (jnp.eye(n), jnp.zeros((n, n))), (F, W))[1]
         return Branch(F, W, J, response, variance, order, rank, owns)
 
@@ -196,8 +199,11 @@ def respond(
 
 def solve(
     chain: Chain, ts: Float[Array, " N"], values: Float[Array, "N n"], ridge: Float[Array, ""]
-) -> tuple[Float[Array, "N n"], Float[Array, "N n"]]:
-    """p with (Gram + ridge I) p = values, and the part of `values` outside that matrix's range."""
+) -> tuple[Float[Array, "N n"], Float[Array, "N n"], Float[Array, "N n"]]:
+    """p with (Gram + ridge I) p = values, and two parts of `values` that it fails to explain.
+
+    The first is outside that matrix's range, and the second along pivots that rounding swamped.
+    """
     branches, (count, n) = chain.branches, values.shape
     sides = len(branches.F)
     order = branches.order.ravel()
@@ -215,17 +221,17 @@ def solve(
     rows = jnp.where(seen[:, None, None], rows, 0)
     noise = jnp.broadcast_to(jnp.where(repeat, jnp.inf, ridge)[:, None], rows.shape[:2])
 
-    def energy(values: Array) -> tuple[Array, Array]:
+    def energy(values: Array) -> tuple[Array, tuple[Array, Array]]:
         ordered = jnp.where(seen[:, None], values[order], 0)
-        mean = jnp.zeros((sides * n, 1))
-        errors, variances = kernel(
-            lambda: innovations(mean, start, Triple(F, W), rows, ordered, noise)
-        )
-        errors, weights = errors[..., 0], reciprocal(variances)
-        return (weights * errors**2).sum() / 2, jnp.where(weights > 0, 0, errors)
+        inputs = jnp.zeros((sides * n, 1)), start, Triple(F, W), rows, ordered, noise
+        found = kernel(lambda: innovations(*inputs))
+        errors, weights = found.errors[..., 0], reciprocal(found.variances)
+        lost = jnp.where(weights > 0, 0, errors), jnp.where(is_accurate(found, *inputs), 0, errors)
+        return (weights * errors**2).sum() / 2, lost
 
-    p, unexplained = jax.grad(energy, has_aux=True)(values)
-    return p, _own(branches, unexplained.reshape(sides, count, n))
+    p, lost = jax.grad(energy, has_aux=True)(values)
+    outside, swamped = (_own(branches, part.reshape(sides, count, n)) for part in lost)
+    return p, outside, swamped
 
 
 def _spread(state: tuple[Array, Array], step: tuple[Array, Array]) -> tuple[tuple, tuple]:

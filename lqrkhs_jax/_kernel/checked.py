@@ -15,9 +15,9 @@ from .._precision import is_traced, precise
 from .adaptive import MAX_STEPS
 
 _NOT_FINITE = (
-    "The result is not finite. Either it overflows, so shorten the horizon or give `Q` a weight on "
-    f"the unstable modes; or a function of time gives NaN or needs over {MAX_STEPS} steps between "
-    "two times, so list more `breaks`."
+    "The result is not finite. Either it overflows or is lost in rounding, so shorten the horizon "
+    "or give `Q` a weight on the unstable modes; or a function of time gives NaN or needs over "
+    f"{MAX_STEPS} steps between two times, so list more `breaks`."
 )
 
 

@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from .._device import on_cpu
 from .._linalg import matmul, transpose
 from .._loops import chunked, unchunked
 from .hamiltonian import fastest_rate, hamiltonian, triple_of, with_clock
-from .triples import Triple, choose, compose
+from .triples import Triple, choose, compose, has_grown
 
 _SHORT = 0.5  # the rate times the length of a short step
 _MAX_DOUBLINGS = 64
@@ -32,8 +32,13 @@ def exponential_triples(
     widths: Float[Array, " N"],
     drift: Float[Array, "#N n k"] | None,
     reference: Float[Array, "#N n k"] | None,
-) -> Triple:
-    """The forcings are coefficients of 1, s, s², ..., as s runs from −1 to 1 over each interval."""
+    *,
+    until_growth: bool = False,
+) -> tuple[Triple, Float[Array, " N"]]:
+    """The triples, and the share of its interval that each covers: all, unless `until_growth`.
+
+    The forcings are coefficients of 1, s, s², ..., as s runs from −1 to 1 over each interval.
+    """
     n, generator = len(A), hamiltonian(A, S, Q)
     rate, longest = fastest_rate(generator), abs(lax.stop_gradient(widths)).max()
     unit = 1 / jnp.maximum(rate, 1 / jnp.where(longest > 0, longest, 1))
@@ -57,20 +62,19 @@ def exponential_triples(
             drift = matmul(drift, tick)
         return triple_of(_series(powers, scales, 0), n, False)._replace(f=response * step)
 
-    def whole(widths: Array, drift: Array | None, reference: Array | None) -> Triple:
+    def whole(widths: Array, drift: Array | None, reference: Array | None) -> tuple[Triple, Array]:
         stretch = jnp.maximum(rate * abs(lax.stop_gradient(widths)) / _SHORT, 1)
-        doublings = jnp.ceil(jnp.log2(stretch)).astype(int)
-        shares = jnp.ldexp(1.0, -doublings)
+        shares = jnp.ldexp(1.0, -jnp.ceil(jnp.log2(stretch)).astype(int))
         triple = short(widths * shares, shares, drift, reference)
         if drift is None or drift.shape[-1] == 1:
-            return _double(triple, doublings, None)
-        at_start = (-1.0) ** np.arange(drift.shape[-1])[:, None]
-        return _substitute(_double(triple, doublings, shares), at_start)
+            return _double(triple, shares, until_growth)
+        triple, shares = _double(triple, shares, until_growth)
+        return _substitute(triple, (-1.0) ** np.arange(drift.shape[-1])[:, None]), shares
 
     return _in_chunks(whole, max(_CHUNK_ENTRIES // n**2, 64), widths, drift, reference)
 
 
-def _in_chunks(fn: Callable[..., Triple], length: int, *xs: Array | None) -> Triple:
+def _in_chunks(fn: Callable[..., PyTree], length: int, *xs: Array | None) -> PyTree:
     """`fn(*xs)`. Chunks stay in a CPU's cache, as do the values that a gradient recomputes."""
     count = len(jax.tree.leaves(xs)[0])
     if count <= 2 * length or not on_cpu():
@@ -85,20 +89,21 @@ def _in_chunks(fn: Callable[..., Triple], length: int, *xs: Array | None) -> Tri
     return jax.tree.map(lambda part: part[:count], unchunked(triples))
 
 
-def _double(triple: Triple, doublings: Array, shares: Array | None) -> Triple:
-    """`shares` is the part of its interval that each triple covers, if the forcing varies."""
+def _double(triple: Triple, shares: Array, until_growth: bool) -> tuple[Triple, Array]:
+    """`shares` is the part of its interval that each triple covers, before and after."""
 
-    def double(state: tuple[Array, Triple]) -> tuple[Array, Triple]:
-        done, first = state
-        second = first
-        if shares is not None and first.f is not None:
-            elapsed = jnp.ldexp(shares, jnp.minimum(done, doublings))
-            second = _substitute(first, _clock_shift(first.f.shape[-1], elapsed))
-        return done + 1, choose(done < doublings, compose(first, second), first)
+    def goes_on(triple: Triple, shares: Array) -> Array:
+        return (shares < 1) & ~has_grown(triple) if until_growth else shares < 1
 
-    most = doublings.max()
+    def double(state: tuple[Triple, Array]) -> tuple[Triple, Array]:
+        first, shares = state[0], lax.stop_gradient(state[1])
+        second, grows = first, goes_on(first, shares)
+        if first.f is not None and first.f.shape[-1] > 1:
+            second = _substitute(first, _clock_shift(first.f.shape[-1], shares))
+        return choose(grows, compose(first, second), first), jnp.where(grows, 2 * shares, shares)
+
     options = {"max_steps": _MAX_DOUBLINGS, "kind": "bounded", "base": 8}
-    return eqxi.while_loop(lambda state: state[0] < most, double, (0 * most, triple), **options)[1]
+    return eqxi.while_loop(lambda state: goes_on(*state).any(), double, (triple, shares), **options)
 
 
 def _substitute(triple: Triple, clock: Array | np.ndarray) -> Triple:

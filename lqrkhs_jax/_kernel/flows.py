@@ -5,6 +5,8 @@ are differentiable, and an interval may have zero width. One that runs backwards
 of the plant in reversed time, with W, H, g and c negated.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,45 +36,76 @@ _FORCING_TERMS = 8
 
 def flows(plant: Plant, starts: Float[Array, " N"], ends: Float[Array, " N"]) -> Triple:
     """The triple from each start to its end. No break may lie strictly between the two."""
+    return last_flows(plant, starts, ends, until_growth=False)[0]
+
+
+def last_flows(
+    plant: Plant, starts: Float[Array, " N"], ends: Float[Array, " N"], *, until_growth: bool
+) -> tuple[Triple, Float[Array, " N"]]:
+    """The triple of the last share of each interval, and that share.
+
+    It is 1, unless the plant is unforced and `until_growth` stops a triple that `has_grown`.
+    """
     if plant.Q is None:
         plant = Plant(plant.A, plant.B, None, plant.R, plant.drift)
     widths, forcings = ends - starts, signals_in((plant.drift, plant.reference))
-    if all(signal.is_constant for signal in signals_in(unforced(plant))):
+    if has_constant_matrices(plant):
         terms = max(map(_terms, forcings), default=1)
         if terms < _FORCING_TERMS:
-            polynomials = _fit_forcings(plant, starts, ends, terms)
-            return exponential_triples(*coefficients(plant, starts), widths, *polynomials)
+            matrices, fits = coefficients(plant, starts), _fit_forcings(plant, starts, ends, terms)
+            return exponential_triples(*matrices, widths, *fits, until_growth=until_growth)
         step = _polynomial_step(plant, starts, ends)
     else:
-        step = _varying_step(plant, starts, ends)
-    # A function can be no more accurate than the time that it is given.
-    span = abs(widths).sum()
+        step = varying_step(plant, starts, ends)
+    tolerance = step_tolerance(plant, starts, ends)
+    return adaptive_triples(step, widths, tolerance, until_growth=until_growth)
+
+
+def has_constant_matrices(plant: Plant) -> bool:
+    return all(signal.is_constant for signal in signals_in(unforced(plant)))
+
+
+def step_tolerance(plant: Plant, starts: Float[Array, " N"], ends: Float[Array, " N"]) -> Array:
+    """A function can be no more accurate than the time that it is given."""
+    span = abs(ends - starts).sum()
     coarseness = jnp.maximum(abs(ends).max() / jnp.where(span > 0, span, 1), 1)
-    tolerance = jnp.maximum(_TOLERANCE, _epsilon(plant) * lax.stop_gradient(coarseness))
-    return adaptive_triples(step, widths, tolerance)
+    return jnp.maximum(_TOLERANCE, _epsilon(plant) * lax.stop_gradient(coarseness))
 
 
 def flows_across(plant: Plant, knots: Float[Array, " knots"], breaks: Float[Array, " b"]) -> Triple:
     """The triples between neighbouring `knots`, which rise or fall, with `breaks` anywhere."""
+    times, rejoin = cut_at(knots, breaks)
+    return rejoin(flows(plant, times[:-1], times[1:]))[0]
+
+
+def cut_at(
+    knots: Float[Array, " knots"], breaks: Float[Array, " b"]
+) -> tuple[Array, Callable[[Triple], tuple[Triple, Array]]]:
+    """`knots` with `breaks` among them, and a function that joins the triples of those pieces.
+
+    It returns the triples between the knots, and the place of each one's first piece.
+    """
     if breaks.size == 0:
-        return flows(plant, knots[:-1], knots[1:])
+        return knots, lambda pieces: (pieces, jnp.arange(len(knots) - 1))
     first, last, breaks = knots[0], knots[-1], breaks.ravel()
     direction = jnp.where(last < first, -1.0, 1.0)
     breaks = jnp.where(direction * (breaks - first) < 0, first, breaks)
     breaks = jnp.where(direction * (breaks - last) > 0, last, breaks)
     times = jnp.concatenate([knots[:-1], breaks, knots[-1:]])
     order, rank = ordering(direction * times)
-    pieces = flows(plant, times[order[:-1]], times[order[1:]])
-    empty = empty_like(jax.tree.map(lambda part: part[0], pieces))
 
     def extend(total: Triple, item: tuple[Triple, Array]) -> tuple[Triple, Triple]:
         piece, follows_knot = item
         total = compose(choose(follows_knot, empty_like(total), total), piece)
         return total, total
 
-    totals = scan(extend, empty, (pieces, order[:-1] < len(knots) - 1))[1]
-    closing = jnp.append(rank[1 : len(knots) - 1], rank[-1]) - 1
-    return jax.tree.map(lambda part: part[closing], totals)
+    def rejoin(pieces: Triple) -> tuple[Triple, Array]:
+        empty = empty_like(jax.tree.map(lambda part: part[0], pieces))
+        totals = scan(extend, empty, (pieces, order[:-1] < len(knots) - 1))[1]
+        closing = jnp.append(rank[1 : len(knots) - 1], rank[-1]) - 1
+        return jax.tree.map(lambda part: part[closing], totals), rank[: len(knots) - 1]
+
+    return times[order], rejoin
 
 
 def path_between(
@@ -164,13 +197,13 @@ def _polynomial_step(plant: Plant, starts: Array, ends: Array) -> Step:
                 # An entry that is only the rounding error of the others cannot be resolved.
                 size += 1e-4 * size.max(1, keepdims=True) + 1e-300
                 error = jnp.maximum(error, (abs(polynomial @ evaluate - values) / size).max((1, 2)))
-        triple = exponential_triples(*matrices, (finish - begin) * widths, *polynomials)
+        triple, _ = exponential_triples(*matrices, (finish - begin) * widths, *polynomials)
         return triple, error * jnp.minimum((finish - begin) * stiffness, 1)
 
     return step
 
 
-def _varying_step(plant: Plant, starts: Array, ends: Array) -> Step:
+def varying_step(plant: Plant, starts: Array, ends: Array) -> Step:
     widths = ends - starts
 
     def generator(shares: Array) -> Array:

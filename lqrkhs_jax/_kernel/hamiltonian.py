@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._linalg import matmul, pivoted_inverse, spectral_radius, symmetric, transpose
+from .._linalg import inverse, matmul, pivoted_inverse, spectral_radius, symmetric, transpose
 from .._model.signals import Signal
 from .._model.standard import Plant
 from .triples import Triple
@@ -63,7 +63,8 @@ def triple_of(propagator: Float[Array, "... rows 2d"], n: int, has_cost: bool) -
     if not has_cost:
         F, f = head[..., :n], head[..., n:] if d > n else None
         return Triple(F, symmetric(matmul(coupling, transpose(F))), f=f)
-    back = pivoted_inverse(propagator[..., d : d + n, d : d + n])
+    # The block is near the identity. An exchange of rows would only blur its exact zeros.
+    back = inverse(propagator[..., d : d + n, d : d + n])
     F, W = transpose(back), symmetric(matmul(coupling, back))
     cost = matmul(back, propagator[..., d : d + n, :d])
     H = symmetric(cost[..., :n])

@@ -19,6 +19,7 @@ from .anchor import Anchor, as_anchor, resolved, state_weight
 from .checked import as_array, checked, clamp, in_horizon
 from .flows import flows_across
 from .hamiltonian import input_map
+from .innovations import SWAMPED
 from .trajectories import Trajectory, control, jet, running_product
 
 # The search for γ: how many peaks it follows, the samples for each, and how often it closes in.
@@ -180,12 +181,13 @@ def _gram_solve(
     model: Model, anchor: Anchor, ts: Array, values: Signal, ridge: Signal
 ) -> tuple[Array, Checks]:
     chain, checks = _chain(model, anchor, ts=ts)
-    p, unexplained = markov.solve(chain, ts, values.value, ridge.value)
+    p, outside, swamped = markov.solve(chain, ts, values.value, ridge.value)
     checks["`values` must be finite."] = jnp.isfinite(values.value)
     checks["`ridge` must not be negative."] = ridge.value >= 0
     allowed = max(1e-8, 30 * model.epsilon) * abs(values.value).max(0)
     complaint = "The Gram matrix is singular, and `values` is outside its range."
-    checks[f"{complaint} Give a positive `ridge`."] = ~(abs(unexplained) > allowed)
+    checks[f"{complaint} Give a positive `ridge`."] = ~(abs(outside) > allowed)
+    checks[f"{SWAMPED}, or raise `ridge`."] = ~(abs(swamped) > allowed)
     return p, checks
 
 

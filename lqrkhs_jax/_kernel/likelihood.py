@@ -13,9 +13,10 @@ from .._model.standard import Model, Observations, standardise
 from .._opaque import kernel
 from .checked import checked, clamp
 from .flows import flows, ordering
-from .innovations import innovations
+from .innovations import SWAMPED, Innovations, innovations, is_accurate
 
-_DEPENDENT = 1e-13
+_DEPENDENT = 1e-11
+"""A smaller pivot, relative to its column, has fewer than five digits."""
 
 
 def log_likelihood(problem: Problem) -> Float[Array, ""]:
@@ -67,38 +68,39 @@ def _log_likelihood(model: Model) -> tuple[Float[Array, ""], Checks]:
     seen = precision > 0
     noise = 1 / jnp.where(seen, precision, 1)
     mean = jnp.eye(n, n + 1, 1) if model.x0 is None else model.x0.value[:, None]
-    deviance, determined = _deviance(mean, jnp.zeros((n, n)), steps, rows, values, noise)
-    complaint = "The observations do not determine the free start."
+    inputs = mean, jnp.zeros((n, n)), steps, rows, values, noise
+    deviance, (determined, found) = _deviance(*inputs)
+    checks[f"{SWAMPED}, or lower `weight`."] = is_accurate(found, *inputs)
+    complaint = "The observations do not determine the free start, or one mode swamps the others."
     checks[f"{complaint} Give `x0`, or a `Target` at `t0`."] = determined > 0
     return -(deviance + seen.sum() * np.log(2 * np.pi)) / 2, checks
 
 
 @jax.custom_jvp
-def _deviance(*inputs: PyTree) -> tuple[Float[Array, ""], Float[Array, ""]]:
+def _deviance(*inputs: PyTree) -> tuple[Float[Array, ""], tuple[Float[Array, ""], Innovations]]:
     """`_summarise` of the `innovations`."""
-    return _summarise(*kernel(lambda: innovations(*inputs)))
+    return _summarise(kernel(lambda: innovations(*inputs)))
 
 
 @_deviance.defjvp
 def _deviance_jvp(inputs: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     # JAX would transpose the filter into an ordinary loop. Forming the gradient here lets both of
     # its sweeps run as one kernel, some twenty times as fast on small blocks.
-    summarise = jax.value_and_grad(_summarise, (0, 1), has_aux=True)
-    result, seeds = summarise(*kernel(lambda: innovations(*inputs)))
+    summarise = jax.value_and_grad(_summarise, has_aux=True)
+    result, seeds = summarise(kernel(lambda: innovations(*inputs)))
     slopes = kernel(lambda: jax.vjp(innovations, *inputs)[1](seeds))
     change = sum(map(jnp.vdot, jax.tree.leaves(slopes), jax.tree.leaves(tangents)))
-    return result, (change, jnp.zeros(()))
+    return result, (change, jax.tree.map(jnp.zeros_like, result[1]))
 
 
-def _summarise(
-    errors: Float[Array, "N p k"], variances: Float[Array, "N p"]
-) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """−2 log likelihood up to a constant, and 1 if the start is given or determined, else 0."""
+def _summarise(found: Innovations) -> tuple[Float[Array, ""], tuple[Array, Innovations]]:
+    """−2 log likelihood up to a constant; 1 if the start is given or determined, and `found`."""
+    errors, variances, _ = found
     errors = (errors / jnp.sqrt(variances)[..., None]).reshape(-1, errors.shape[-1])
     if errors.shape[1] == 1:
-        return jnp.log(variances).sum() + (errors**2).sum(), jnp.ones(())
+        return jnp.log(variances).sum() + (errors**2).sum(), (jnp.ones(()), found)
     misfit, determined = _integrate_start(errors[:, 1:], errors[:, 0])
-    return jnp.log(variances).sum() + misfit, determined.all().astype(float)
+    return jnp.log(variances).sum() + misfit, (determined.all().astype(float), found)
 
 
 def _independent_rows(target: Observations, width: int) -> tuple[Array, ...]:

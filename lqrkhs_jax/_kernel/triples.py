@@ -15,10 +15,17 @@ from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._linalg import matmul, matvec, pivoted_inverse, symmetric, transpose
 from .._loops import scan, select
+
+MOST_GROWTH = 10.0
+"""One more doubling squares this, and W holds the square again, which costs four digits."""
+TINY = 1e-250
+"""Keeps a divisor from zero, even once XLA has multiplied it by another."""
 
 
 class Triple(NamedTuple):
@@ -64,9 +71,19 @@ def compose(first: Triple, second: Triple) -> Triple:
     return Triple(matmul(second.F, F), W, H, f, g, c)
 
 
-def close_loop(triple: Triple, J: Float[Array, "... n n"]) -> tuple[Array, Array, Array]:
-    """One Riccati step back from the cost-to-go J: F and W under feedback, and J at the start."""
-    damping = _damping(triple.W, J)
+def has_grown(triple: Triple) -> Bool[Array, "..."]:
+    """Whether F, in any units, is so large that a longer triple would lose its slower modes."""
+    return abs(triple.F * transpose(triple.F)).sum((-2, -1)) > triple.F.shape[-1] * MOST_GROWTH**2
+
+
+def close_loop(
+    triple: Triple, J: Float[Array, "... n n"], like: Float[Array, "... n n"] | None = None
+) -> tuple[Array, Array, Array]:
+    """One Riccati step back from the cost-to-go J: F and W under feedback, and J at the start.
+
+    A J that is not semidefinite needs a semidefinite matrix `like` it, to tell the states' units.
+    """
+    damping = _damping(triple.W, J, like)
     F = matmul(damping, triple.F)
     J = symmetric(matmul(transpose(triple.F), matmul(J, F)))
     return F, symmetric(matmul(damping, triple.W)), J if triple.H is None else J + triple.H
@@ -99,5 +116,23 @@ def propagate(
     return scan(step, start, (F, pushes))[1]
 
 
-def _damping(W: Float[Array, "... n n"], H: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
-    return pivoted_inverse(jnp.eye(W.shape[-1]) + matmul(W, H))
+def _damping(W: Array, H: Array, like: Array | None = None) -> Float[Array, "... n n"]:
+    """(I + W H)⁻¹. Pivots are chosen in the units of H, so a state that H ignores stays ignored."""
+    units = jnp.sqrt(abs(diagonal(H if like is None else like)) + TINY)
+    return _inverse_in(jnp.eye(W.shape[-1]) + matmul(W, H), lax.stop_gradient(units))
+
+
+def diagonal(matrix: Float[Array, "... n n"]) -> Float[Array, "... n"]:
+    """As a masked sum, which fuses where a gather does not."""
+    return jnp.where(np.eye(matrix.shape[-1], dtype=bool), matrix, 0).sum(-1)
+
+
+@jax.custom_jvp
+def _inverse_in(matrix: Float[Array, "... n n"], units: Float[Array, "... n"]) -> Array:
+    return pivoted_inverse(matrix * units[..., None]) * units[..., None, :]
+
+
+@_inverse_in.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    result = _inverse_in(*primals)
+    return result, -matmul(result, matmul(tangents[0], result))
