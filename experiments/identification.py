@@ -195,12 +195,16 @@ def arguments():
         methods.add_argument(flag, action="store_const", dest="method", const=method, help=purpose)
     parser.set_defaults(method="staged")
     parser.add_argument("--separator", default=",", help=r"between columns; '\t' for tabs")
-    parser.add_argument("--decimal", default=".", help="the decimal mark")
+    parser.add_argument("--decimal", default=".", choices=[".", ","], metavar="MARK", help=". or ,")
+    parser.add_argument("--encoding", default="utf-8", help="such as cp1252 or utf-16")
     parser.add_argument("--skip-rows", type=int, default=0, help="lines above the header")
     options = parser.parse_args()
     needed = [options.table, options.time, options.inputs, options.outputs]
     if any([*needed, options.test]) and not all(needed):
         parser.error("--table, --time, --inputs and --outputs go together")
+    names = [options.time, *options.inputs, *options.outputs] if options.table else []
+    if len(set(names)) < len(names):
+        parser.error("--time, --inputs and --outputs must each name different columns")
     options.outputs = options.outputs or ["x[0]", "x[1]"]
     if options.states < len(options.outputs):
         parser.error("--states must be at least the number of outputs")
@@ -211,7 +215,8 @@ def load(options):
     if options.table is None:
         return {"fitted run": simulate(seed=0), "unseen run": simulate(seed=1)}
     columns = options.time, options.inputs, options.outputs
-    layout = {"sep": options.separator, "decimal": options.decimal, "skiprows": options.skip_rows}
+    layout = {"sep": options.separator.replace(r"\t", "\t"), "skiprows": options.skip_rows}
+    layout |= {"decimal": options.decimal, "encoding": options.encoding}
     paths = {"fitted run": options.table, "unseen run": options.test}
     return {title: read_run(path, *columns, **layout) for title, path in paths.items() if path}
 

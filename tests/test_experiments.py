@@ -11,7 +11,7 @@ TABLE = "t,u,y\n10,1,0.5\n11.5,0,\n12,2,0.25\n"
 
 
 def read(tmp_path, text, **layout):
-    (tmp_path / "run.csv").write_text(text, "utf-8")
+    (tmp_path / "run.csv").write_text(text, layout.get("encoding", "utf-8"))
     return read_run(tmp_path / "run.csv", "t", ["u"], ["y"], **layout)
 
 
@@ -20,7 +20,10 @@ def read(tmp_path, text, **layout):
     [
         (TABLE, {}),
         ("\ufeff" + TABLE.replace("\n", "\r\n"), {}),
-        ("y , t , u\n0.25, 12, 2\n,,\n\n0.5, 10, 1\nNA, 11.5, 0\n", {}),
+        ("y , t , u\n0.25, 12, 2\n,,\n\nNA, 11.5, 0\n0.5, 10, 1\n", {}),
+        (TABLE.replace("5\n", "5,\n"), {}),
+        ("°C\n" + TABLE, {"skiprows": 1, "encoding": "cp1252"}),
+        (TABLE.replace(",", "\t"), {"sep": "\t", "encoding": "utf-16"}),
         (TABLE.replace(",", ";").replace(".", ","), {"sep": ";", "decimal": ","}),
         ("Heater, run 3\n" + TABLE, {"skiprows": 1}),
     ],
@@ -37,6 +40,9 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text, layout):
         (TABLE.replace("0.25", "#DIV/0!"), "'#DIV/0!' in column 'y', data row 3"),
         (TABLE.replace("11.5,0", "11.5,"), "no value in column 'u', data row 2"),
         (TABLE.replace("t,u,y", "t,u,y,y"), "two columns called 'y'"),
+        (TABLE.replace("t,u,y", "t,u,y,y "), "two columns called 'y'"),
+        (TABLE + "0,1,0.5\n1,1,0.5\n", "turns from 12 to 0 at data row 4"),
+        (TABLE.replace(".", ","), "Cannot read"),
         ("t,u,y\n", "at least two values"),
         ("", "Cannot read"),
     ],
@@ -44,6 +50,11 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text, layout):
 def test_a_bad_table_names_the_cause(tmp_path, text, cause):
     with pytest.raises(ValueError, match=cause):
         read(tmp_path, text)
+
+
+def test_a_point_is_not_a_decimal_comma(tmp_path):
+    with pytest.raises(ValueError, match="'1.000' in column 't', data row 2"):
+        read(tmp_path, "t;u;y\n999;1;0,5\n1.000;1;0,5\n", sep=";", decimal=",")
 
 
 def test_the_cartpole_linearises_to_its_model():
