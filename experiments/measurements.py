@@ -60,11 +60,13 @@ def read_run(path, time, inputs, outputs, decimal=".", **layout):
     )
 
 
-def _read_text(path, **layout):
+def _read_text(path, encoding="utf-8", **layout):
     try:
-        # pandas only warns when it drops the values that have no heading.
-        with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
-            table = pd.read_csv(path, dtype=str, index_col=False, skipinitialspace=True, **layout)
+        # pandas loses a blank cell after a bare carriage return, which `open` turns into a newline.
+        # And it only warns when it drops the values that have no heading.
+        with open(path, encoding=encoding) as file, warnings.catch_warnings():
+            warnings.simplefilter("error", pd.errors.ParserWarning)
+            table = pd.read_csv(file, dtype=str, index_col=False, skipinitialspace=True, **layout)
     except (OSError, LookupError, ValueError, pd.errors.ParserWarning) as error:
         raise ValueError(
             f"Cannot read {path} as a table: {str(error).strip().rstrip('.')}. Check the path, "

@@ -22,6 +22,7 @@ def read(tmp_path, text, **layout):
         ("\ufeff" + TABLE.replace("\n", "\r\n"), {}),
         ("y , t , u\n0.25, 12, 2\n,,\n\nNA, 11.5, 0\n0.5, 10, 1\n", {}),
         (TABLE.replace("5\n", "5,\n"), {}),
+        ("y,t,u\r\r0.5,10,1\r\r,11.5,0\r\r0.25,12,2", {}),
         ("°C\n" + TABLE, {"skiprows": 1, "encoding": "cp1252"}),
         (TABLE.replace(",", "\t"), {"sep": "\t", "encoding": "utf-16"}),
         (TABLE.replace(",", ";").replace(".", ","), {"sep": ";", "decimal": ","}),
