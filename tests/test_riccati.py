@@ -1,5 +1,7 @@
 """Flows and the Riccati equation, against SciPy's ODE solutions."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from numpy.testing import assert_allclose
 from scipy.integrate import solve_ivp
 
 import lqrkhs_jax as lq
+from lqrkhs_jax._kernel.exponential import exponential_triples
 from lqrkhs_jax._kernel.flows import flows_across, path_between
 from lqrkhs_jax._model.standard import standardise
 
@@ -188,6 +191,19 @@ def test_a_float32_caller_far_from_zero():
     with jax.enable_x64(False):
         J = lq.riccati(lq.System(0.0, 1.0, 1.0), t0, t0 + 2.0)
         assert_allclose(J.gain(t0 + ts)[:, 0, 0], np.tanh(2 - ts), rtol=1e-6)
+
+
+def test_doubling_ends_exactly_at_the_end_of_each_interval():
+    """On a GPU, `pow` and `exp2` miss some powers of two, so they must not count the doublings."""
+
+    def triples(widths):
+        return exponential_triples(-jnp.eye(1), jnp.eye(1), None, widths, None, None)
+
+    widths = 1.5 ** np.arange(-3, 100)
+    triple, shares = jax.jit(triples)(widths)
+    assert (shares == 1).all()
+    assert_allclose(triple.W.ravel(), -np.expm1(-2 * widths) / 2, rtol=1e-13)
+    assert not re.search(r"= (pow|exp2)\b", str(jax.make_jaxpr(triples)(widths)))
 
 
 def test_units_do_not_matter():

@@ -64,7 +64,7 @@ def exponential_triples(
 
     def whole(widths: Array, drift: Array | None, reference: Array | None) -> tuple[Triple, Array]:
         stretch = jnp.maximum(rate * abs(lax.stop_gradient(widths)) / _SHORT, 1)
-        shares = jnp.ldexp(1.0, -jnp.ceil(jnp.log2(stretch)).astype(int))
+        shares = _power_of_two_below(1 / stretch)
         triple = short(widths * shares, shares, drift, reference)
         if drift is None or drift.shape[-1] == 1:
             return _double(triple, shares, until_growth)
@@ -72,6 +72,12 @@ def exponential_triples(
         return _substitute(triple, (-1.0) ** np.arange(drift.shape[-1])[:, None]), shares
 
     return _in_chunks(whole, max(_CHUNK_ENTRIES // n**2, 64), widths, drift, reference)
+
+
+def _power_of_two_below(x: Float[Array, " N"]) -> Float[Array, " N"]:
+    """Read off the bits. A GPU's `pow` may fall a hair short, which would add a whole doubling."""
+    exponent = lax.bitcast_convert_type(x, jnp.int64) & 0x7FF << 52
+    return lax.bitcast_convert_type(exponent, jnp.float64)
 
 
 def _in_chunks(fn: Callable[..., PyTree], length: int, *xs: Array | None) -> PyTree:
