@@ -3,6 +3,9 @@
 Arrays of knots have a fixed length, and are padded with t1.
 """
 
+import dataclasses
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -10,7 +13,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ._contraction import LARGEST_REDUCTION
 from ._loops import CHUNK
-from ._model.standard import Model, join
+from ._model import reading
+from ._model.standard import Model, join, signals_in
 
 Knots = Float[Array, " intervals+1"]
 
@@ -37,6 +41,18 @@ def _named(model: Model) -> list[Array]:
     edges = [time for bound in bounds for time in bound.during or ()]
     events = [event.t for event in (*model.pins, *model.observations, *model.losses)]
     return [*model.break_arrays(), *edges, *events]
+
+
+def with_room(model: Model, knots: Any) -> tuple[Model, Any]:
+    """Reconciles given `knots` with the breaks that were read from functions, outside `precise`."""
+    if model.found is None:
+        return model, knots
+    functions = [signal for signal in signals_in(model) if signal.name in model.found.names]
+    named = _named(dataclasses.replace(model, found=None))
+    horizon = model.t0, model.t1
+    found, lacking = reading.fitted(model.found, functions, named, horizon, len(knots) - 1)
+    knots = jnp.pad(knots, (0, lacking), mode="edge") if lacking else knots
+    return dataclasses.replace(model, found=found), knots
 
 
 def search(knots: Knots, t: Array, side: str = "left") -> Int[Array, "..."]:

@@ -15,8 +15,7 @@ class RESULTS(eqx.Enumeration):
     )
     mesh_too_coarse = (
         "No trajectory on this mesh was shown to meet the constraints, and they were not proved "
-        "to conflict. Give more `knots` or raise `intervals`, list in `breaks` every time at which "
-        "a function jumps, and leave some room between limits."
+        "to conflict. Give more `knots` or raise `intervals`, and leave some room between limits."
     )
     inaccurate = (
         "The trajectory is feasible, but its cost may be further than `rtol` from the optimum. "

@@ -157,6 +157,8 @@ def prepare(
     kind: Any = type(tightening)
     tightening = kind.checked(tightening, model)
     model = kind.named(tightening, model)
+    if knots is not None:
+        model, knots = _mesh.with_room(model, knots)
     return model, _Options(tightening, knots, rtol, smoothing, max_steps, warm_start), cap
 
 

@@ -1,65 +1,143 @@
-"""Functions of time: jumps, spikes, varying matrices, and derivatives through closures."""
+"""Whole solves with functions of time, against closed forms. No break is ever declared."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from descent import near
+from numpy.testing import assert_allclose
 from replay import replay
 
 import lqrkhs_jax as lq
 
+INTEGRATOR = lq.System(0.0, 1.0)
 
-def tracking(centre=0.37, width=1e-3, depth=0.0, step=0.0, sway=0.0, kick=0.0):
-    """A ceiling with an undeclared spike and step, on [1, 2], and a drift with a declared jump."""
 
-    def ceiling(t):
-        s = t - 1 - centre
-        return 1 - depth * jnp.exp(-((2 * s / width) ** 2)) - step * (s > 0)
+class Floor(eqx.Module):
+    """Far below, but for a box, a bell, a tent or a staircase that rises to 1."""
 
+    centre: jax.Array
+    width: jax.Array
+    heights: jax.Array
+
+    def __call__(self, t):
+        s = (t - self.centre) / self.width
+        stairs = jnp.floor(jnp.clip(1 - abs(s), 0, 1) * self.heights[3])
+        shapes = jnp.stack([1.0 * (abs(s) < 1), jnp.exp(-s * s), jnp.maximum(1 - abs(s), 0)])
+        return 2 * self.heights[:3] @ shapes + 1e-9 * stairs - 1
+
+
+BOX, BELL, TENT, STAIRS = np.eye(4)
+
+
+def hurdle(centre, width, heights):
+    """The best path is straight from 0 to where the floor first reaches 1, at the cost 1 / t."""
+    floor = Floor(*map(jnp.asarray, (centre, width, heights)))
+    return lq.Problem(INTEGRATOR, x0=0.0, constraints=[lq.Bound([[1.0]], lower=floor)])
+
+
+@jax.jit
+def cleared(centre, width, heights):
+    def cost(centre):
+        sol = lq.solve(hurdle(centre, width, heights), throw=False)
+        return sol.cost, (sol.result, sol.x(centre)[0])
+
+    return jax.value_and_grad(cost, has_aux=True)(centre)
+
+
+@pytest.mark.parametrize("width", [1e-3, 3e-5, 1e-6])
+@pytest.mark.parametrize(("heights", "lead"), [(BOX, 1), (BELL, 0), (TENT, 0)])
+def test_narrow_hurdles_are_cleared_at_the_least_cost(heights, lead, width):
+    for centre in np.random.default_rng(0).uniform(0.2, 0.8, 4):
+        (cost, (result, height)), slope = cleared(centre, width, heights)
+        assert result == lq.RESULTS.successful and height >= 1 - 1e-8
+        assert_allclose(cost, 1 / (centre - lead * width), rtol=1e-4)
+        assert_allclose(slope, -1 / (centre - lead * width) ** 2, rtol=3e-3)
+
+
+def test_too_many_jumps_under_jit_are_a_failure():
+    (_, (result, _)), _ = cleared(np.float64(0.5), 0.1, BOX + 500 * STAIRS)
+    assert result == lq.RESULTS.invalid_input
+
+
+def gate(when, D=lambda t: 1.0):
+    """The input is zero until `when`, and must then take x to 1, at the cost 1 / (2 − when)."""
+    closed = lq.Bound(D=D, upper=lambda t: jnp.where(t < when, 0.0, 10.0))
+    return lq.Problem(INTEGRATOR, t1=2.0, x0=0.0, constraints=[closed, lq.Waypoint(2.0, 1.0)])
+
+
+def test_a_jump_on_given_knots_in_a_warm_float32_loop():
+    knots, whens = np.linspace(0, 2, 9), np.array([0.7, 1.0, 1.3])
+
+    def step(state, when):
+        def cost(when):
+            sol = lq.solve(gate(when), knots=knots, warm_start=state, throw=False)
+            assert sol.knots.shape == knots.shape
+            return sol.cost, sol.state
+
+        (value, state), slope = jax.value_and_grad(cost, has_aux=True)(when)
+        return state, (value, slope)
+
+    with jax.enable_x64(False):
+        _, found = jax.lax.scan(step, lq.initial_state(gate(0.5), knots), whens)
+    assert_allclose(found, [1 / (2 - whens), 1 / (2 - whens) ** 2], rtol=1e-4)
+
+
+def switched(when, before, after):
+    return lambda t: jnp.where(t < when, before, after)
+
+
+def test_jumps_in_the_plant_and_the_weights():
+    """x[0] is steered from 0 to 1. x[1] starts at 1, decays from time a, and is weighed late."""
+
+    def cost(times):
+        a, b, r, d, q, ref = times
+        system = lq.System(
+            switched(a, 0.0, jnp.diag(jnp.array([0, -1.0]))),
+            switched(b, jnp.array([1.0, 0]), jnp.array([2.0, 0])),
+            Q=switched(q, 0.0, jnp.diag(jnp.array([0, 1.0]))),
+            R=switched(r, 1.0, 4.0),
+        )
+        drift, reference = switched(d, jnp.array([1.0, 0]), 0.0), switched(ref, 0.0, 1.0)
+        end = [lq.Waypoint(1.0, 1.0, [[1, 0]])]
+        return lq.solve(lq.Problem(system, 0, 1, [0, 1], drift, reference, constraints=end)).cost
+
+    def exact(times):
+        a, b, r, d, q, ref = times
+        squares = (jnp.exp(2 * (a - q)) - jnp.exp(2 * (a - 1))) / 2
+        tracking = squares - 2 * (jnp.exp(a - ref) - jnp.exp(a - 1)) + 1 - ref
+        return (1 - d) ** 2 / (b + 4 * (r - b) + 1 - r) + tracking
+
+    times = jnp.array([0.11, 0.23, 0.37, 0.52, 0.64, 0.85])
+    for found, wanted in zip(*(jax.value_and_grad(f)(times) for f in (cost, exact)), strict=True):
+        assert_allclose(found, wanted, rtol=1e-7)
+
+
+def test_the_kernel_sees_a_narrow_pulse_and_a_kink():
+    def gramian(width):
+        return lq.Kernel(lq.System(0.0, lambda t: 1.0 * (abs(t - 0.3) < width))).gramian()[0, 0]
+
+    assert_allclose(jax.jvp(gramian, (1e-6,), (1.0,)), [2e-6, 2], rtol=1e-8)
+    norm = lq.Kernel(INTEGRATOR).norm(lambda t: jnp.clip(1e6 * (t - 0.3), 0, 1))
+    assert_allclose(norm, 1e3, rtol=1e-8)
+
+
+def test_varying_matrices_and_a_drift_that_jumps():
     def gain(t):
-        return 1 + sway * jnp.sin(5 * t)
+        return 1 + 0.4 * jnp.sin(5 * t)
 
-    return lq.Problem(
-        lq.System(lambda t: -sway * t, gain, Q=30.0, R=lambda t: gain(t) ** 2),
+    problem = lq.Problem(
+        lq.System(lambda t: -0.4 * t, gain, Q=30.0, R=lambda t: gain(t) ** 2),
         t0=1.0,
         t1=2.0,
         x0=0.0,
         reference=2.0,
-        drift=lq.Samples([1.0, 1.6], jnp.stack([0.0, kick]), kind="hold"),
-        constraints=[lq.Bound(lambda t: 1 + sway * (t - 1), upper=ceiling)],
+        drift=switched(1.6, 0.0, -3.0),
+        constraints=[lq.Bound(switched(1.3, 1.0, 1.2), upper=lambda t: 1 + 0.1 * t)],
     )
-
-
-def test_varying_matrices_and_a_drift_that_jumps():
-    problem = tracking(sway=0.4, kick=-3.0)
     sol = lq.solve(problem)
     seen = replay(problem, sol)
     assert seen.violation <= 2e-8 and seen.defect <= 1e-8
-    assert seen.cost == near(sol.cost, rel=1e-8)
-    assert np.isclose(sol.knots, 1.6, rtol=1e-14).any()
-
-
-@pytest.mark.parametrize("centre", [0.37, 0.6123, 0.9011])
-@pytest.mark.parametrize("flaw", [{"depth": 0.3}, {"step": 0.3}, {"step": -0.3}])
-def test_undeclared_features_never_break_the_bound(centre, flaw):
-    problem = tracking(centre, **flaw)
-    sol = lq.solve(problem, throw=False, intervals=128)
-    assert sol.result != lq.RESULTS.infeasible
-    assert sol.result == lq.RESULTS.successful or "step" in flaw
-    if sol.result == lq.RESULTS.successful:
-        t = 1 + centre + np.r_[np.linspace(-2e-3, 2e-3, 1000), -1e-12, 1e-12]
-        assert (sol.x(t)[:, 0] <= problem.constraints[0].upper(t) + 1e-8).all()
-
-
-def test_gradient_in_what_functions_close_over():
-    def cost(numbers, rtol=1e-4):
-        return lq.solve(
-            tracking(numbers[0], 0.3, numbers[1], sway=numbers[2], kick=numbers[3]), rtol=rtol
-        ).cost
-
-    numbers, direction = jnp.array([0.5, 0.2, 0.3, -1.0]), np.array([0.5, 1.0, -0.4, 2.0])
-    change = (
-        cost(numbers + 1e-3 * direction, 1e-7) - cost(numbers - 1e-3 * direction, 1e-7)
-    ) / 2e-3
-    assert jax.grad(cost)(numbers) @ direction == near(change, rel=1e-3)
+    assert_allclose(seen.cost, sol.cost, rtol=1e-8)
+    assert_allclose(sol.x(1.3), 1.13 / 1.2, rtol=1e-4)
+    assert all(np.isclose(sol.knots, t, rtol=1e-14).any() for t in (1.3, 1.6))

@@ -12,7 +12,15 @@ from .._model.clock import absolute, local
 from .._model.faults import Checks
 from .._model.problem import Problem
 from .._model.signals import Numbers, Signal
-from .._model.standard import Model, Plant, constant, on_callers_clock, standardise
+from .._model.standard import (
+    Model,
+    Plant,
+    constant,
+    on_callers_clock,
+    signals_in,
+    standardise,
+    with_breaks,
+)
 from .._model.system import System
 from . import chain as markov
 from .anchor import Anchor, as_anchor, resolved, state_weight
@@ -113,12 +121,14 @@ class Kernel(eqx.Module):
         return _recover_control(model, jet("x", x, model.plant.n), as_array("t", t))
 
     def inner(self, x: Trajectory, y: Trajectory, breaks: Numbers = ()) -> Float[Array, ""]:
-        """⟨x, y⟩ for two functions of time. `breaks` lists the kinks of either."""
+        """⟨x, y⟩ for two functions of time. `breaks` lists kinks that cannot be read from them."""
         model, n = on_callers_clock(self.model), self.model.plant.n
         anchor, other = self.anchor, None if y is x else jet("y", y, n)
         if anchor.t_ref is not None:
             anchor = anchor._replace(t_ref=absolute(self.model.origin, anchor.t_ref))
-        return _inner(model, anchor, jet("x", x, n), other, as_array("breaks", breaks))
+        own = jet("x", x, n)
+        model = with_breaks(model, *signals_in((own, other)))
+        return _inner(model, anchor, own, other, as_array("breaks", breaks))
 
     def norm(self, x: Trajectory, breaks: Numbers = ()) -> Float[Array, ""]:
         """‖x‖. Its derivative at zero is taken to be zero."""

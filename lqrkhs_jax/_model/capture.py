@@ -5,7 +5,8 @@ earlier one only in its numbers reuses the compiled solver.
 """
 
 import functools
-from collections.abc import Callable, Hashable
+import os
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -20,6 +21,7 @@ from .pickling import reduced
 
 _ORDERS = 3
 """Up to which order of derivative custom rules are compared. A rule may call itself without end."""
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class _Operations:
@@ -68,22 +70,28 @@ class Captured(eqx.Module):
         def value(*operands: Array) -> Array:
             return jax.core.eval_jaxpr(self.operations.jaxpr, (), *operands)[0]  # pyright: ignore[reportAttributeAccessIssue]
 
-        return jnp.asarray(self.with_forward_mode(value)(*self.operands(*args)), float)
+        return jnp.asarray(with_forward_mode(value, [self])(*self.operands(*args)), float)
 
-    def with_forward_mode(self, fn: Callable[..., Array]) -> Callable[..., Array]:
-        """For an `fn` made of its operations. A `custom_vjp` among them is transposed."""
-        if not _has_reverse_rule(self.operations.jaxpr):
-            return fn
-        wrapped = jax.custom_jvp(fn)
 
-        def push(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-            moved = {i: x for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
-            varied = {i: primals[i] for i in moved}
-            value, pull = jax.vjp(lambda x: fn(*(dict(enumerate(primals)) | x).values()), varied)
-            return wrapped(*primals), jax.linear_transpose(pull, value)((moved,))[0]
+def with_forward_mode(fn: Callable[..., Array], parts: Sequence[Captured]) -> Callable[..., Array]:
+    """`fn`, which is made of the operations of `parts`. A `custom_vjp` among them is transposed."""
+    if not any(_has_reverse_rule(part.operations.jaxpr) for part in parts):
+        return fn
+    wrapped = jax.custom_jvp(fn)
 
-        wrapped.defjvp(push, symbolic_zeros=True)
-        return wrapped
+    def push(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+        leaves, structure = jax.tree.flatten(primals)
+        shifts = enumerate(structure.flatten_up_to(tangents))
+        shifts = {i: x for i, x in shifts if not isinstance(x, SymbolicZero)}
+
+        def of_varied(varied: dict[int, Array]) -> Array:
+            return fn(*structure.unflatten([varied.get(i, x) for i, x in enumerate(leaves)]))
+
+        value, pull = jax.vjp(of_varied, {i: leaves[i] for i in shifts})
+        return wrapped(*primals), jax.linear_transpose(pull, value)((shifts,))[0]
+
+    wrapped.defjvp(push, symbolic_zeros=True)
+    return wrapped
 
 
 def _has_reverse_rule(jaxpr: Any) -> bool:
@@ -137,6 +145,18 @@ def body_of(eqn: Any) -> Any:
     if eqn.primitive.name in ("jit", "remat2", "checkpoint"):
         return eqn.params["jaxpr"]
     return eqn.params.get("call_jaxpr", eqn.params.get("call"))
+
+
+def name_of(eqn: Any) -> str:
+    """That of the function which `eqn` calls, or else of its primitive.
+
+    This package's own compiled functions are all called "own". They are far too long to read.
+    """
+    if (body := body_of(eqn)) is None:
+        return eqn.primitive.name
+    info = getattr(body, "jaxpr", body).debug_info
+    is_own = eqn.primitive.name == "jit" and (info.func_filename or "").startswith(_PACKAGE)
+    return "own" if is_own else info.func_name
 
 
 def _structure(item: Any, orders: int) -> Hashable:

@@ -58,6 +58,10 @@ def checks(model: Model) -> Checks:
     for signal, start, end in windows(model):
         result |= _checks_of_times(signal, start, end, model)
     result[f"`breaks` {NOT_FINITE}."] = ~jnp.isnan(model.break_times())
+    if model.found is not None:
+        for name, crowded in zip(model.found.names, model.found.crowded, strict=True):
+            complaint = f"`{name}` has more jumps, kinks or narrow features than there is room for."
+            result[f"{complaint} List them in `breaks`, or give it as `Samples`."] = ~crowded
     shares = (np.arange(_PROBES) + 0.5) / _PROBES
 
     def values(signal: Signal, start: Array = t0, end: Array = t1) -> Array:
@@ -109,7 +113,7 @@ def _checks_of_times(signal: Signal, start: Array, end: Array, model: Model) -> 
     ts = signal.breaks if is_table else signal.domain
     if ts is None:
         return {}
-    is_number = ~jnp.isnan(ts) if is_table or signal.breaks is None else jnp.isfinite(ts)
+    is_number = jnp.isfinite(ts) if signal.is_interpolation else ~jnp.isnan(ts)
     result = {
         f"The `ts` of `{name}` {NOT_FINITE}.": is_number,
         f"The `ts` of `{name}` must increase. Sort the samples.": jnp.diff(ts) >= 0,

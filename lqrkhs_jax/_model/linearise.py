@@ -1,5 +1,6 @@
 """The linear model of a nonlinear plant."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,8 +35,8 @@ def linearise(
 
     Each of those is a vector, a cheap function of time, or a solution's `x` or `u`, which is
     sampled at 64 times along its mesh. The model is in the plant's own coordinates, not in
-    deviations. It is constant if they are and `f` ignores time. List the jumps and kinks of any
-    other function in the problem's `breaks`. `Q`, `R` and the labels go to `System`.
+    deviations. It is constant if they are and `f` ignores time. `Q`, `R` and the labels go to
+    `System`.
     """
     x_times, u_times = _along_mesh(x), _along_mesh(u)
     state, control = _of_time("x", x, x_times), _of_time("u", u, u_times)
@@ -83,7 +84,7 @@ def _of_time(
     name: str, value: Timed, times: Array | None
 ) -> Callable[[Array], Float[Array, " size"]]:
     if callable(value) and times is not None:
-        value = Samples(times, value(times))
+        value = functools.partial(_look_up, Samples(times, value(times)))
     value = value.evaluate if isinstance(value, diffrax.AbstractPath) else as_numbers(name, value)
 
     def vector(t: Array) -> Array:
@@ -96,6 +97,12 @@ def _of_time(
         return result
 
     return vector
+
+
+@jax.jit
+def _look_up(samples: Samples, t: Array) -> Array:
+    """Compiled, and so not read for breaks, which are declared once for A, B and the drift."""
+    return samples(t)
 
 
 def _uses_time(fn: Callable[[Array], Any]) -> bool:

@@ -15,8 +15,9 @@ class Problem(eqx.Module):
     """Minimise ∫ (x − reference)ᵀ Q (x − reference) + uᵀ R u dt plus the `costs`, subject to
     x' = A x + B u + drift, x(t0) = x0 and the `constraints`.
 
-    `x0=None` leaves the start free. `breaks` lists the times at which a function jumps or has a
-    kink. Shapes are checked by the solver, so a problem may hold a batch for `solve_batch`.
+    `x0=None` leaves the start free. `breaks` lists times that need a knot, besides the jumps and
+    kinks that are read from functions. Shapes are checked by the solver, so a problem may hold a
+    batch for `solve_batch`.
     """
 
     system: System

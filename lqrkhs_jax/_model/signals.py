@@ -1,5 +1,6 @@
 """Quantities that may vary with time."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
@@ -92,6 +93,7 @@ class Signal(eqx.Module):
     shape: tuple[int, ...] = eqx.field(static=True)
     given_shape: tuple[int, ...] = eqx.field(static=True)
     domain: Float[Array, " times"] | None = None
+    is_interpolation: bool = eqx.field(static=True, default=False)
 
     @property
     def is_constant(self) -> bool:
@@ -123,7 +125,7 @@ class Signal(eqx.Module):
             raise ValueError(
                 f"`{self.name}` has shape {self.given_shape}, but needs shape {shape}: {meaning}."
             )
-        return Signal(self.source, self.breaks, self.name, shape, self.given_shape, self.domain)
+        return dataclasses.replace(self, shape=shape)
 
     def _shaped(self, value: Array) -> Array:
         if value.ndim > 0:
@@ -150,7 +152,8 @@ def as_signal(name: str, value: Timed) -> Signal:
         value = value.evaluate
     if callable(value):
         value = capture(name, value, jax.ShapeDtypeStruct((), jnp.result_type(float)))
-        return Signal(value, breaks, name, value.output.shape, value.output.shape, domain)
+        shape = value.output.shape
+        return Signal(value, breaks, name, shape, shape, domain, isinstance(path, _INTERPOLATIONS))
     return Signal(value, None, name, np.shape(value), np.shape(value))
 
 

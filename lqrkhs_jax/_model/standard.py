@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from .._precision import is_traced
-from . import clock
+from . import clock, reading
 from .capture import Captured, capture
 from .constraints import Bound, Waypoint
 from .costs import JointLoss, Loss, Target
@@ -110,6 +110,7 @@ class Model(eqx.Module):
     state_labels: tuple[str, ...] = eqx.field(static=True)
     input_labels: tuple[str, ...] = eqx.field(static=True)
     epsilon: float = eqx.field(static=True)
+    found: reading.Found | None = None  # the breaks that were read from its functions
 
     @property
     def is_single(self) -> bool:
@@ -123,11 +124,12 @@ class Model(eqx.Module):
         return 1e-8 if epsilon < 1e-10 else 4e-6
 
     def break_times(self) -> Float[Array, " breaks"]:
-        """Every declared jump or kink, unsorted and perhaps outside the horizon."""
+        """Every jump or kink, declared or found, unsorted and perhaps outside the horizon."""
         return join(self.break_arrays())
 
     def break_arrays(self) -> list[Array]:
-        return jax.tree.leaves((self.breaks, [signal.breaks for signal in signals_in(self)]))
+        declared = self.breaks, [signal.breaks for signal in signals_in(self)]
+        return jax.tree.leaves((self.found and self.found.times, declared))
 
 
 def signals_in(tree: PyTree) -> list[Signal]:
@@ -150,11 +152,19 @@ def standardise(problem: Problem) -> Model:
     if not isinstance(problem, Problem):
         raise TypeError(f"`problem` must be a `Problem`, not {type(problem).__name__}.")
     if clock.is_far(problem.t0, problem.t1):
-        return _from_own_start(_standardised(problem))
+        return with_breaks(_from_own_start(_standardised(problem)))
     # Functions must be captured afresh, since what they close over may have changed.
     leaves = jax.tree.leaves(problem, is_leaf=callable)
     is_plain = not is_traced(leaves) and not any(map(callable, leaves))
-    return (_standardised_once if is_plain else _standardised)(problem)
+    return _standardised_once(problem) if is_plain else with_breaks(_standardised(problem))
+
+
+def with_breaks(model: Model, *others: Signal) -> Model:
+    """`model` with the breaks that can be read from its functions of time, and from `others`."""
+    subjects = [*windows(model), *((signal, model.t0, model.t1) for signal in others)]
+    declared = sum(map(np.size, jax.tree.leaves(model.breaks)))
+    found = reading.read(subjects, model.t0, model.t1, declared)
+    return model if found is None else dataclasses.replace(model, found=found)
 
 
 def _standardised(problem: Problem) -> Model:

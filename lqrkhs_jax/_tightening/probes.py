@@ -1,7 +1,7 @@
 """How far the user's functions stray from the polynomials through their values at the nodes.
 
-A function can only be sampled. Probes less than a thousandth of the horizon apart find a jump that
-was not declared, and any spike at least that wide.
+Probes less than a thousandth of the horizon apart find a jump that could not be read from a
+function, and any spike at least that wide.
 """
 
 from typing import NamedTuple
