@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jaxtyping import Array, PyTree
 from tqdm import tqdm
 
-from ._device import on_cpu
+from ._device import capacity, cores, gathered, mesh_of, on_cpu
 from ._loops import chunked, padded_length, unchunked
 from ._memory import bytes_needed
 from ._model.problem import Problem
@@ -26,7 +25,7 @@ from ._solution import Solution
 from ._solve import DEFAULT_INTERVALS, checked, knot_count, prepare, raise_if_failed, solve_prepared
 
 _CHUNK_BYTES = {True: 2**29, False: 2**33}
-"""For each device, on a CPU and elsewhere."""
+"""For each device, on a CPU and elsewhere. A chunk never takes over half of its memory."""
 _FEWEST_PER_THREAD = 8
 
 
@@ -53,20 +52,23 @@ def solve_batch(
     """
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"`chunk_size` must be positive, not {chunk_size}.")
+    problems, options = jax.tree.map(gathered, (problems, options))
     varying, shared, cap = _split(problems, in_axes, options)
-    size, devices = len(jax.tree.leaves(varying)[0]), len(jax.devices())
     model, prepared = eqx.combine(jax.tree.map(lambda x: x[0], varying), shared)
     traced = is_traced((varying, shared, jax.device_put(0)))
+    mesh = _mesh_for((problems, options))
+    size, devices = len(jax.tree.leaves(varying)[0]), 1 if mesh is None else mesh.size
     # XLA runs a loop on one core, and the calls of one thread in turn.
-    threads = (os.cpu_count() or 1) if on_cpu() and devices == 1 and not traced else 1
+    threads = cores() if on_cpu() and devices == 1 and not traced else 1
     threads = max(min(threads, size // _FEWEST_PER_THREAD), 1)
     each = bytes_needed(model, knot_count(model, prepared, cap))
-    affordable = devices * max(_CHUNK_BYTES[on_cpu()] // (threads * each), 1)
+    budget = int(min(_CHUNK_BYTES[on_cpu()], capacity() / 2))
+    affordable = devices * max(budget // (threads * each), 1)
     chunks = -(-size // (affordable if chunk_size is None else max(chunk_size // threads, 1)))
     if progress and chunk_size is None:
         chunks = max(chunks, min(20, size // 64))
     length = -(-size // (chunks + -chunks % threads))
-    sweep = functools.partial(_sweep, cap=cap)
+    sweep = functools.partial(_sweep, cap=cap, mesh=mesh if devices > 1 else None)
 
     if traced:
         blocks = chunked(_padded(varying, size + -size % length), length)
@@ -175,21 +177,37 @@ def _axes(problems: Problem, in_axes: PyTree) -> list[int | None]:
     return axes
 
 
-@functools.partial(jax.jit, static_argnames="cap")
-def _sweep(varying: PyTree, shared: PyTree, *, cap: int) -> Solution:
+def _mesh_for(inputs: PyTree) -> Mesh | AbstractMesh | None:
+    """The devices that share a chunk: those of the caller's mesh, or all that are free to."""
+    if (mesh := mesh_of(inputs)) is not None:
+        return None if mesh.manual_axes else mesh
+    # Under a derivative alone these are concrete. A tracer may hide an array that is committed.
+    arrays = lax.stop_gradient([x for x in jax.tree.leaves(inputs) if isinstance(x, jax.Array)])
+    if is_traced((arrays, jax.device_put(0))) or any(x.committed for x in arrays):
+        return None
+    return None if jax.default_device.value else Mesh(np.array(jax.devices()), ("members",))
+
+
+@functools.partial(jax.jit, static_argnames=("cap", "mesh"))
+def _sweep(
+    varying: PyTree, shared: PyTree, *, cap: int, mesh: Mesh | AbstractMesh | None
+) -> Solution:
     def on_device(varying: PyTree, shared: PyTree) -> Solution:
         members = jax.vmap(lambda member: solve_prepared(*eqx.combine(member, shared), cap=cap))
         return members(varying)
 
-    size, mesh = len(jax.tree.leaves(varying)[0]), Mesh(np.array(jax.devices()), ("members",))
-    varying = _padded(varying, size + -size % mesh.size)
-    if mesh.size == 1:
-        return on_device(varying, shared)[:size]
-    split, whole = PartitionSpec("members"), PartitionSpec()
-    spread = jax.shard_map(
-        on_device, mesh=mesh, in_specs=(split, whole), out_specs=split, check_vma=False
-    )
-    return lax.with_sharding_constraint(spread(varying, shared), NamedSharding(mesh, whole))[:size]
+    if mesh is None:
+        return on_device(varying, shared)
+    size, axes, whole = len(jax.tree.leaves(varying)[0]), mesh.axis_names, PartitionSpec()
+    share = -(-size // mesh.size)
+
+    def own_part(varying: PyTree, shared: PyTree) -> Solution:
+        members = jnp.minimum(lax.axis_index(axes) * share + jnp.arange(share), size - 1)
+        part = on_device(jax.tree.map(lambda x: x[members], varying), shared)
+        return jax.tree.map(lambda x: lax.all_gather(x, axes, tiled=True), part)[:size]
+
+    spread = jax.shard_map(own_part, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+    return spread(varying, shared)
 
 
 def _in_threads(fn: Callable[[int], PyTree], items: range, threads: int) -> Iterator[PyTree]:

@@ -2,9 +2,15 @@
 
 import numpy as np
 
+from ._device import capacity
 from ._model.standard import Model
 
-LIMIT = 16 * 2**30
+_MOST_BYTES = 16 * 2**30
+
+
+def byte_limit() -> float:
+    """The most that one solve may need."""
+    return min(_MOST_BYTES, capacity())
 
 
 def bytes_needed(model: Model, intervals: int) -> int:
@@ -18,9 +24,9 @@ def bytes_needed(model: Model, intervals: int) -> int:
 
 
 def check_size(model: Model, intervals: int) -> None:
-    if (needed := bytes_needed(model, intervals)) > LIMIT:
+    if (needed := bytes_needed(model, intervals)) > (limit := byte_limit()):
         raise MemoryError(
             f"{intervals:,} intervals with {model.plant.n} states and {model.plant.m} inputs need "
-            f"about {needed / 2**30:,.0f} GiB, and the limit is {LIMIT // 2**30} GiB. Use fewer "
-            "`knots` or `intervals`, name fewer times, or reduce the model."
+            f"about {needed / 2**30:,.1f} GiB, and the limit is {limit / 2**30:.3g} GiB. Use "
+            "fewer `knots` or `intervals`, name fewer times, or reduce the model."
         )

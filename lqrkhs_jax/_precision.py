@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, PyTree, UInt32
 
 from . import _opaque
+from ._device import require_float64
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,13 +34,16 @@ def precise(fn: Function, *, keep_bits: bool = False, fuse: bool = False) -> Fun
     """
 
     def run(static: tuple[tuple[str, Any], ...], *args: PyTree) -> PyTree:
-        def wide() -> PyTree:
-            return fn(*_widen(args), **dict(static))
+        require_float64()
+        is_wide, narrow = jax.enable_x64.value, functools.partial(_narrow, keep_bits=keep_bits)
 
-        if jax.enable_x64.value:
-            return _opaque.call(wide, fuse=True) if fuse else wide()
-        narrow = functools.partial(_narrow, keep_bits=keep_bits)
-        return _opaque.call(lambda: jax.tree.map(narrow, wide()), fuse=fuse)
+        def body(*args: PyTree) -> PyTree:
+            result = fn(*_widen(args), **dict(static))
+            return result if is_wide else jax.tree.map(narrow, result)
+
+        if not fuse and _opaque.is_needless(args):
+            return body(*args)
+        return _opaque.call(body, *args, fuse=fuse)
 
     run.__name__ = fn.__name__
     compiled = jax.jit(run, static_argnums=0)

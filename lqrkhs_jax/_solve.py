@@ -11,11 +11,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from . import _mesh
+from . import _mesh, _opaque
 from ._conic.implicit import differentiable
 from ._conic.program import Iterate, Program
+from ._device import mesh_of
 from ._loops import CHUNK, padded_length, sequential_batches
-from ._memory import LIMIT, bytes_needed, check_size
+from ._memory import byte_limit, bytes_needed, check_size
 from ._model import clock
 from ._model.faults import NOT_FINITE, Faults, checks, first_fault
 from ._model.problem import Problem
@@ -93,7 +94,7 @@ def solve(
     solution, cramped = within(chosen or DEFAULT_INTERVALS)
     may_grow = knots is None and not chosen and not is_traced(cramped)
     for cap in _LARGER_CAPS:
-        if may_grow and np.asarray(cramped) and bytes_needed(model, cap) <= LIMIT:
+        if may_grow and np.asarray(cramped) and bytes_needed(model, cap) <= byte_limit():
             solution, cramped = within(cap)
     if is_traced(solution.result):
         return checked(solution) if throw else solution
@@ -256,7 +257,12 @@ def _multipliers(model: Model, iterate: Iterate, masses: PerBound, count: int) -
 
 def checked(solution: Solution) -> Solution:
     """Raises when compiled code meets a failure."""
-    return solution.result.error_if(solution, solution.result != RESULTS.successful)
+
+    def check(solution: Solution) -> Solution:
+        return solution.result.error_if(solution, solution.result != RESULTS.successful)
+
+    # Equinox's check does not keep the types that arrays have inside a `shard_map`.
+    return _opaque.call(check, solution) if mesh_of(solution) else check(solution)
 
 
 def raise_if_failed(solution: Solution, *, throw: bool) -> None:

@@ -9,6 +9,7 @@ import jaxlib._jax
 import numpy as np
 
 import lqrkhs_jax as lq
+from lqrkhs_jax._precision import precise
 
 processes, rank, port = map(int, sys.argv[1:])
 jax.config.update("jax_num_cpu_devices", 4 // processes)
@@ -34,6 +35,31 @@ def costs(starts):
 
 starts = np.linspace(1, 2, 7)
 np.testing.assert_allclose(costs(starts), np.tanh(2) * starts**2, rtol=1e-6)
-if processes == 1:
-    slopes = jax.jit(jax.grad(lambda starts: costs(starts).sum()))(jnp.asarray(starts))
-    np.testing.assert_allclose(slopes, 2 * np.tanh(2) * starts, rtol=1e-6)
+if processes > 1:
+    sys.exit()
+
+starts, split = np.linspace(1, 2, 8), jax.P("batch")
+explicit = jax.make_mesh((2, 2), ("batch", "other"))
+automatic = jax.make_mesh((4,), ("batch",), (jax.sharding.AxisType.Auto,))
+places = jax.devices()[1], jax.NamedSharding(explicit, split), jax.NamedSharding(automatic, split)
+placed, sharded, _ = inputs = [jax.device_put(starts, place) for place in places]
+
+
+def slopes(fn):
+    return jax.jit(jax.grad(lambda x: fn(x).sum()))
+
+
+def by_hand(fn):
+    return jax.shard_map(fn, mesh=explicit, in_specs=split, out_specs=split)
+
+
+sine = jax.vmap(precise(lambda x: jnp.sin(x + jnp.zeros(3)).mean(), fuse=True))
+for fn, x in [(sine, x) for x in inputs] + [(by_hand(sine), sharded)]:
+    np.testing.assert_allclose([fn(x), slopes(fn)(x)], [np.sin(starts), np.cos(starts)], atol=1e-6)
+
+for fn, x in [(jax.jit(costs), placed), (jax.jit(by_hand(costs)), sharded)]:
+    found = fn(x)
+    assert found.devices() == x.devices()
+    np.testing.assert_allclose(found, np.tanh(2) * starts**2, rtol=1e-6)
+with jax.set_mesh(explicit):
+    np.testing.assert_allclose(slopes(costs)(sharded), 2 * np.tanh(2) * starts, rtol=1e-6)

@@ -66,5 +66,5 @@ def test_a_huge_problem_is_refused_before_any_allocation():
     large = lq.Problem(
         lq.System(np.eye(300), np.eye(300)), x0=np.ones(300), constraints=[lq.Bound(upper=1)]
     )
-    with pytest.raises(MemoryError, match=r"need about [\d,]+ GiB"):
+    with pytest.raises(MemoryError, match=r"need about [\d,.]+ GiB"):
         lq.solve(large, intervals=100_000)
