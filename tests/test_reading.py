@@ -69,6 +69,8 @@ ROUGH = {
     "lookup": (lambda t, a: jnp.array(TABLE)[(t / a).astype(int)], lambda a: [a, 2 * a, 3 * a]),
     "round": (lambda t, a: jnp.round(t + a) + t // 0.9, lambda a: [0.5 - a, 0.9]),
     "interp": (lambda t, a: jnp.interp(t, a + TABLE, TABLE**2), lambda a: [a + 0.2, a + 0.5]),
+    "copysign": (lambda t, a: jnp.copysign(1.0, t - a), lambda a: [a]),
+    "echo": (lambda t, a: 1.0 * (jnp.where(t < 0.5, 0, t) > a), lambda a: [0.5]),
     "cond": (lambda t, a: lax.cond(t > a, lambda: abs(t - 2 * a), lambda: t), lambda a: [a, 2 * a]),
     "tent": (lambda t, a: jax.nn.relu(1 - 1e6 * (t - a) ** 2), lambda a: [a - 1e-3, a + 1e-3]),
     "largest": (lambda t, a: jnp.max(jnp.stack([a, t, 3 * t - 1])), lambda a: [a, 0.5]),
@@ -98,6 +100,25 @@ def test_breaks_under_nested_transformations(x64):
         a = jnp.array([0.04, 0.25])
         slopes, curvatures = jax.jit(jax.vmap(jax.value_and_grad(jax.grad(first))))(a)
         assert_allclose([slopes, curvatures], [a**-0.5 / 2, -(a**-1.5) / 4], rtol=1e-5)
+
+
+def test_a_jump_that_rounding_blurs_is_found_and_moves_as_one():
+    def motion(fn, levels):
+        def times(a):
+            return slots(lambda t: 1.0 * (fn(t) > fn(0.0) + a), declared=30).times
+
+        with jax.enable_x64(False):
+            return map(np.asarray, jax.vmap(lambda a: jax.jvp(times, (a,), (1.0,)))(levels))
+
+    a = np.linspace(0.01, 0.09, 50, dtype=np.float32)
+    for fn, time, speed in (
+        (lambda t: 20 + 0.1 * t, 10 * a, 10 + 0 * a),
+        (lambda t: 300 + t - t * t / 2, 1 - (1 - 2 * a) ** 0.5, (1 - 2 * a) ** -0.5),
+    ):
+        times, speeds = motion(fn, a)
+        assert (times[:, 0] > 0).all()
+        assert abs(times - time[:, None])[times > 0].max() < 1e-4
+        assert abs(speeds / speed[:, None] - 1)[times > 0].max() < 1e-3
 
 
 SMOOTH = {
@@ -136,7 +157,8 @@ def test_slots_grow_for_known_numbers_and_overflow_for_traced_ones():
 def test_only_what_can_have_a_break_is_searched():
     path = diffrax.LinearInterpolation(jnp.arange(3.0), jnp.arange(3.0))
     gain = lq.riccati(lq.System(0.0, 1.0, Q=1.0)).gain
-    assert all(slots(fn) is None for fn in (lambda t: t * jnp.sin(t) + 2, path, gain))
+    smooth = lambda t: t * jnp.sin(t) + 2, lambda t: jax.scipy.linalg.expm(t * MATRIX)
+    assert all(slots(fn) is None for fn in (*smooth, path, gain))
     traced = jax.make_jaxpr(lambda height: slots(lambda t: height * jnp.exp(-t) * (t < 0.5)))(1.0)
     assert not traced.eqns
 

@@ -55,6 +55,7 @@ class Crossings(NamedTuple):
 class _Cells(NamedTuple):
     start: Float[Array, " cells"]
     end: Float[Array, " cells"]
+    labels: Float[Array, "cells 2 switches"]  # at both ends, or NaN
     changed: Bool[Array, "cells switches"]
     rise: Float[Array, "cells switches"]
 
@@ -84,23 +85,25 @@ def search(subjects: Sequence[Subject], t0: Array, t1: Array, slots: int) -> Cro
         edges = _edges(cell.start, cell.end, _PARTS)
         start, end = edges[:-1, None], edges[1:, None]
         labels, arguments, noise = jax.vmap(at)(edges)
+        # Evaluated again, an end might round to the other side, and a change be lost.
+        known = lax.pad(cell.labels, np.array(np.nan, t0.dtype), [(0, 0, _PARTS - 1), (0, 0, 0)])
+        labels = jnp.where(jnp.isnan(known), labels, known)
         label, argument = jax.vmap(over)(edges[:-1], edges[1:])
-        rise, matters = (
-            jnp.diff(arguments, axis=0),
-            (start < closes) & (end > opens) & (start < end),
-        )
+        rise = jnp.diff(arguments, axis=0)
+        matters = (start < closes) & (end > opens) & (start < end)
         if (kinds > Kind.KINK).any():
             travel = jnp.fmax(argument.high - argument.low, abs(rise)) * horizon
             matters &= (kinds <= Kind.KINK) | (travel > _FAST * (end - start))
         changed = matters & (abs(jnp.diff(labels, axis=0)) > 0)
         doubted = matters & (label.low < label.high)
-        if (kinds == Kind.KINK).any():
-            # Rounding alone starts no kink. One that is under way is followed through it.
+        if np.isin(kinds, [Kind.KINK, Kind.FLANK]).any():
+            # Noise alone starts no break. One that is under way is followed through it.
             quiet = abs(arguments) < noise
             follows = cell.changed[None] & (jnp.cumsum(changed, axis=0) == 1)
             changed &= ~(quiet[:-1] & quiet[1:]) | follows
             doubted &= ~(jnp.maximum(-argument.low, argument.high) < noise[1:])
-        return _Cells(edges[:-1], edges[1:], changed, rise), doubted
+        ends = jnp.stack([labels[:-1], labels[1:]], axis=1)
+        return _Cells(edges[:-1], edges[1:], ends, changed, rise), doubted
 
     def narrow(state: tuple[_Cells, Array]) -> tuple[_Cells, Array]:
         cells, lost = state
@@ -119,7 +122,9 @@ def search(subjects: Sequence[Subject], t0: Array, t1: Array, slots: int) -> Cro
         return jnp.any(state[0].end - state[0].start > finest)
 
     edges, blank = _edges(t0, t1, count), jnp.zeros((count, len(kinds)))
-    first = _Cells(edges[:-1], edges[1:], blank > 0, blank)
+    first = _Cells(
+        edges[:-1], edges[1:], jnp.full((count, 2, len(kinds)), jnp.nan), blank > 0, blank
+    )
     cells, lost = lax.while_loop(is_wide, narrow, (first, jnp.array(False)))
 
     singular = abs(cells.rise) * horizon > _SINGULAR * (cells.end - cells.start)[:, None]
@@ -210,7 +215,8 @@ def _velocities(
         slope = jax.jvp(functools.partial(gauge, varied), (t,), (jnp.ones_like(t),))[1]
         push = jax.linearize(lambda x: gauge(x, t), varied)[1]
         # An argument that leapt over its level only echoes an earlier switch.
-        crosses = changed & (rise * slope >= 0) & (abs(rise) < reach * abs(slope))
+        crosses = changed & (abs(rise) < reach * abs(slope))
+        crosses = jnp.where(crosses.any(), crosses, changed & (abs(slope) > 0))
         # Switches that share a break move it once, and one that stays put does not hold it back.
         crosses &= push(generic) != 0
         crosses &= kinds == jnp.where(crosses, kinds, len(Kind)).min()

@@ -39,7 +39,7 @@ def enclose(closed: Any, *args: Value) -> list[Value]:
         inputs: list[Any] = list(map(read, eqn.invars))
         if not any(isinstance(x, Range) for x in inputs):
             outputs = apply(eqn, *inputs)
-        elif name_of(eqn) in ("searchsorted", "own") or not all(map(_is_ordered, eqn.invars)):
+        elif name_of(eqn) in _SAMPLED or not all(map(_is_ordered, eqn.invars)):
             outputs = _at_ends(eqn, *inputs)
         elif (body := body_of(eqn)) is not None:
             outputs = enclose(body, *inputs)
@@ -196,6 +196,7 @@ def _scan(eqn: Any, *args: Value) -> list[Range]:
     return [*last, *ys]
 
 
+_SAMPLED = "searchsorted", "expm", "own"
 _INCREASING = """
     add add_any and broadcast_in_dim ceil clamp concatenate copy cumsum erf exp floor logistic
     max min or pad reduce_max reduce_min reduce_sum reshape rev round sign slice split squeeze stack

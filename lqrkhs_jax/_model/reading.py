@@ -50,6 +50,7 @@ class Found(eqx.Module):
 
 class _Survey(NamedTuple):
     slots: int
+    is_rough: bool  # whether it can jump or kink, since only such breaks have derivatives
     matters: list[bool]  # for each of the function's numbers, whether it can move a break
 
 
@@ -82,7 +83,8 @@ def read(windows: Sequence[Window], t0: ArrayLike, t1: ArrayLike, declared: int)
                 slots *= _GROWTH
                 found = _search(*frozen, slots=slots)
     functions = [subject.fn for subject in subjects.values()]
-    times = crossings.moving(functions, found, frozen[1:]) if is_traced(functions) else found.times
+    moves = is_traced(functions) and any(survey.is_rough for survey in surveys)
+    times = crossings.moving(functions, found, frozen[1:]) if moves else found.times
     return Found(times, found.crowded, tuple(subjects))
 
 
@@ -126,7 +128,7 @@ def _survey(operations: Any) -> _Survey:
     slots = total(limited) + min(total([s for s in found if s.kind > Kind.KINK]), _PERIODIC_SLOTS)
     if len(limited) < len(rough):
         slots += max(_PERIODIC_SLOTS, _longest_table(operations.jaxpr))
-    return _Survey(slots, matters[:-1])
+    return _Survey(slots, bool(rough), matters[:-1])
 
 
 def _longest_table(jaxpr: Any) -> int:

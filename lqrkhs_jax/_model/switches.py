@@ -30,8 +30,8 @@ _SCALES = 4
 
 _SATURATING = ["exp", "exp2", "expm1", "tanh", "logistic", "erf", "erfc", "sinh", "cosh"]
 _SINGULAR_AT_ZERO = ["sqrt", "rsqrt", "cbrt", "log"]
-_READ_AS_A_WHOLE = "searchsorted", "logaddexp", "own"
-"""The first has one jump for many comparisons, and the kinks inside the second cancel."""
+_READ_AS_A_WHOLE = "searchsorted", "logaddexp", "expm", "own"
+"""The first has one jump for many comparisons, and the branches inside the next two agree."""
 
 
 class Kind(enum.IntEnum):
@@ -44,7 +44,7 @@ class Kind(enum.IntEnum):
 class Switch(eqx.Module):
     """`expected` is how many changes of its labels to leave room for, or None if unlimited.
 
-    A kink whose argument stays within its `noise` is none.
+    A label that changes while its argument stays within `noise` of zero makes no break.
     """
 
     label: Array
@@ -132,8 +132,8 @@ def _of_operation(
     match name:
         case "lt" | "le" | "gt" | "ge":
             return [_switch(Kind.JUMP, result, x - y)]
-        case "sign":
-            return [_switch(Kind.JUMP, result, x)]
+        case "sign" | "bitcast_convert_type":
+            return [_switch(Kind.JUMP, jnp.sign(x), x)]
         case "floor" | "ceil" | "round":
             return [Switch(result, x, Kind.JUMP, None)]
         case "convert_element_type" if jnp.issubdtype(result.dtype, jnp.integer):
@@ -198,7 +198,8 @@ def _contest(kind: Kind, x: Array, axes: Sequence[int]) -> Switch:
 
 def _flank(x: Array) -> Switch:
     x = lax.stop_gradient(x)
-    return _switch(Kind.FLANK, 1 * (x > _SATURATION) - 1 * (x < -_SATURATION), x, 4)
+    label = 1 * (x > _SATURATION) - 1 * (x < -_SATURATION)
+    return Switch(label, abs(x) - _SATURATION, Kind.FLANK, 4 * x.size, noise=1.0)
 
 
 def _pole(x: Array) -> Switch:
