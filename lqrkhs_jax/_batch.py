@@ -21,7 +21,7 @@ from ._memory import bytes_needed
 from ._model.problem import Problem
 from ._precision import is_traced
 from ._results import RESULTS, SolveError
-from ._solution import Solution
+from ._solution import Solution, with_exact_knots
 from ._solve import DEFAULT_INTERVALS, checked, knot_count, prepare, raise_if_failed, solve_prepared
 
 _CHUNK_BYTES = {True: 2**29, False: 2**33}
@@ -100,7 +100,7 @@ def solve_batch(
         except (SolveError, ValueError) as error:
             summary = f"{failed.size} of {size} problems failed, first number {failed[0]}."
             raise type(error)(f"{summary} {error}") from None
-    return solutions
+    return with_exact_knots(solutions)
 
 
 def _split(
@@ -245,10 +245,13 @@ def _resized(solutions: Solution, intervals: int) -> Solution:
         return jnp.pad(x, widths, mode="edge" if is_knots else "constant")
 
     path, state = solutions.path, solutions.state
+    bounds = {bound.index for bound in path.model.bounds}
     return dataclasses.replace(
         solutions,
         knots=resize(solutions.knots, True),
-        multipliers=tuple(resize(m) if m.ndim == 3 else m for m in solutions.multipliers),
+        multipliers=tuple(
+            resize(m) if i in bounds else m for i, m in enumerate(solutions.multipliers)
+        ),
         state=dataclasses.replace(
             state, knots=resize(state.knots, True), duals=tuple(map(resize, state.duals))
         ),

@@ -130,12 +130,28 @@ class Solution(AbstractSolution):
         return "\n".join(["Solution", *(f"  {key:<11}{text}" for key, text in lines)])
 
 
+def on_own_clock(solution: Solution) -> Solution:
+    """A concrete solution or batch with times counted from its `origin`, which float32 can hold."""
+    path = solution.path
+    own = np.asarray(path.knots)[..., : solution.knots.shape[-1]], 0 * path.model.origin
+    return eqx.tree_at(lambda s: (s.knots, s.path.model.origin), solution, own)
+
+
+def with_exact_knots(solution: Solution) -> Solution:
+    """A concrete solution or batch whose `knots` are in float64 if they lie far from zero."""
+    if not clock.is_shifted(origin := solution.path.model.origin):
+        return solution
+    return dataclasses.replace(solution, knots=clock.absolute(origin, on_own_clock(solution).knots))
+
+
 def sampled(solution: Solution) -> tuple[np.ndarray, np.ndarray, list[Trace]]:
     """Dense times, the states and inputs side by side at those, and each row of each bound."""
+    origin, solution = solution.path.model.origin, on_own_clock(solution)
     knots, cost = solution.knots, float(solution.cost)
     t = sample_times(knots)
     values = np.hstack([solution.x(t), solution.u(t)])
-    return t, values, [*traces(solution.path.model, t, values, knots, solution.multipliers, cost)]
+    rows = traces(solution.path.model, t, values, knots, solution.multipliers, cost)
+    return clock.absolute(origin, t), values, [*rows]
 
 
 def _summary(solution: Solution) -> list[tuple[str, str]]:

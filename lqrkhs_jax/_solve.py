@@ -25,7 +25,7 @@ from ._model.standard import Model, standardise
 from ._precision import is_traced, precise
 from ._representer.pointwise import Pointwise
 from ._results import RESULTS, SolveError, names_of
-from ._solution import Path, Solution, Stats, gated
+from ._solution import Path, Solution, Stats, gated, with_exact_knots
 from ._tightening.assembly import pin_prices
 from ._tightening.base import AbstractTightening, Outcome, PerBound, Request
 from ._tightening.cones import Cones
@@ -99,11 +99,9 @@ def solve(
     if is_traced(solution.result):
         return checked(solution) if throw else solution
     raise_if_failed(solution, throw=throw)
-    solution = solution if knots is not None or traced else _trimmed(solution)
-    if clock.is_shifted(model.origin) and not traced:
-        own = np.asarray(solution.path.knots)[: len(solution.knots)]
-        solution = dataclasses.replace(solution, knots=clock.absolute(model.origin, own))
-    return solution
+    if traced:
+        return solution
+    return with_exact_knots(solution if knots is not None else _trimmed(solution))
 
 
 def initial_state(

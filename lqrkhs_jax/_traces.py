@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
+from ._model.clock import time_style
 from ._model.signals import Numbers, Signal
 from ._model.standard import Limits, Model
 from ._precision import precise
@@ -106,12 +107,13 @@ def label_of(model: Model, weights: Float[np.ndarray, " n+m"] | None) -> str:
 
 def describe(trace: Trace, t: Float[np.ndarray, " times"]) -> Iterator[str]:
     """A phrase for each side of the row that is active."""
+    style = time_style(t[0], t[-1], digits=3)
     for side, touching in zip(("lower", "upper"), trace.contacts, strict=True):
         times = t[touching]
         if not times.size:
             continue
         runs = np.split(times, np.flatnonzero(np.diff(times) > (t[-1] - t[0]) / 50) + 1)
-        spans = [" to ".join(dict.fromkeys(f"{end:.3g}" for end in run[[0, -1]])) for run in runs]
+        spans = [" to ".join(dict.fromkeys(f"{t:{style}}" for t in run[[0, -1]])) for run in runs]
         more = f" and {len(spans) - _MOST_SPANS} more" * (len(spans) > _MOST_SPANS)
         where = f"t = {', '.join(spans[:_MOST_SPANS])}{more}"
         yield f"{side} limit on {trace.label} (constraints[{trace.bound.index}]), {where}"

@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from ._kernel.kernel import Kernel
+from ._model.clock import absolute
 from ._model.standard import Model
-from ._solution import Solution, sampled
+from ._solution import Solution, on_own_clock, sampled
 from ._traces import Trace, evaluated, label_of
 
 try:
@@ -40,31 +41,33 @@ def solution(solution: Solution) -> Figure:
     model = solution.path.model
     t, values, traces = sampled(solution)
     labels = model.state_labels + model.input_labels
-    curves = dict(zip(labels, values.T, strict=True))
+    # Labels may repeat, so a panel is known by its column of `values`, or else by its weights.
+    curves: dict[Any, tuple[str, np.ndarray]] = dict(enumerate(zip(labels, values.T, strict=True)))
 
-    def panel_of(weights: np.ndarray | None, label: str, value: np.ndarray) -> tuple[str, float]:
+    def panel_of(weights: np.ndarray | None, label: str, value: np.ndarray) -> tuple[Any, float]:
         """The panel that shows a row, and the row's multiple of what it shows."""
         if weights is not None and len(used := np.flatnonzero(weights)) == 1:
-            return labels[used[0]], float(weights[used[0]])
-        curves.setdefault(label, value)
-        return label, 1.0
+            return used[0], float(weights[used[0]])
+        key = label if weights is None else tuple(weights)
+        curves.setdefault(key, (label, value))
+        return key, 1.0
 
     bounds = [(panel_of(trace.weights, trace.label, trace.value), trace) for trace in traces]
     marks = [(panel_of(row, label, values @ row), mark) for row, label, mark in _points(model)]
-    figure, axes = _panels(list(curves))
+    figure, axes = _panels([label for label, _ in curves.values()])
     panels = dict(zip(curves, axes, strict=True))
-    for label, curve in curves.items():
-        panels[label].plot(t, curve, color="C0")
-    for (label, scale), (times, marked, style) in marks:
-        panels[label].plot(times, marked / scale, linestyle="none", **style)
-    for (label, scale), trace in bounds:
-        _draw_limits(panels[label], t, trace, scale)
+    for key, (_, curve) in curves.items():
+        panels[key].plot(t, curve, color="C0")
+    for (key, scale), (times, marked, style) in marks:
+        panels[key].plot(times, marked / scale, linestyle="none", **style)
+    for (key, scale), trace in bounds:
+        _draw_limits(panels[key], t, trace, scale)
     # The shading reaches the frame, which is only known once every line is drawn.
-    for (label, scale), trace in bounds:
-        _shade(panels[label], t, trace.limits / scale, scale)
-    keys = {line.get_label(): line for panel in axes for line in panel.lines}
-    if keys := [line for label, line in keys.items() if not str(label).startswith("_")]:
-        figure.legend(handles=keys, loc="outside upper center", ncols=len(keys), frameon=False)
+    for (key, scale), trace in bounds:
+        _shade(panels[key], t, trace.limits / scale, scale)
+    named = {line.get_label(): line for panel in axes for line in panel.lines}
+    if lines := [line for label, line in named.items() if not str(label).startswith("_")]:
+        figure.legend(handles=lines, loc="outside upper center", ncols=len(lines), frameon=False)
     return figure
 
 
@@ -84,10 +87,10 @@ def sweep(solutions: Solution, values: ArrayLike | None = None, label: str = "me
     norm = Normalize(values.min(), values.max())
     if exists.any():
         chosen = np.flatnonzero(exists)[:: -(-exists.sum() // _MOST_PATHS)]
-        shown = solutions[chosen]
-        knots = np.asarray(shown.knots)
-        t = np.linspace(knots[:, 0], knots[:, -1], 400, axis=1)
+        shown = on_own_clock(solutions)[chosen]
+        t = np.linspace(shown.knots[:, 0], shown.knots[:, -1], 400, axis=1)
         paths = np.concatenate(jax.vmap(lambda one, t: (one.x(t), one.u(t)))(shown, t), axis=2)
+        t = absolute(np.asarray(model.origin)[chosen], t)
         for panel, path in zip(axes, np.moveaxis(paths, 2, 0), strict=True):
             lines = list(np.stack([t, path], axis=2))
             panel.add_collection(LineCollection(lines, array=values[chosen], norm=norm, lw=1))
@@ -97,22 +100,25 @@ def sweep(solutions: Solution, values: ArrayLike | None = None, label: str = "me
         failed, edge = values[~exists], cost_axes.get_xaxis_transform()
         cost_axes.plot(failed, np.full(len(failed), 0.95), "xC3", transform=edge, label="failed")
         cost_axes.legend()
-    cost_axes.set(xlabel=label, ylabel="cost")
-    figure.colorbar(plt.cm.ScalarMappable(norm), ax=[*axes, cost_axes], label=label, aspect=40)
+    cost_axes.set_xlabel(label, parse_math=False)
+    cost_axes.set_ylabel("cost")
+    scale = figure.colorbar(plt.cm.ScalarMappable(norm), ax=[*axes, cost_axes], aspect=40)
+    scale.set_label(label, parse_math=False)
     return figure
 
 
 def kernel(kernel: Kernel, points: int = 101) -> Figure:
     """A heat map of each entry of K(s, t), on a grid of `points` times."""
     model, labels = kernel.model, kernel.model.state_labels
-    ts = np.linspace(float(model.t0), float(model.t1), points)
+    ts = absolute(model.origin, np.linspace(float(model.t0), float(model.t1), points))
     gram, n = np.asarray(kernel.gram(ts)), len(labels)
     figure, grid = plt.subplots(
         n, n, figsize=(3.4 * n, 2.8 * n), squeeze=False, layout="constrained"
     )
     for (i, j), axes in np.ndenumerate(grid):
         image = axes.pcolormesh(ts, ts, gram[:, :, i, j], cmap="RdBu_r", norm=CenteredNorm())
-        axes.set(title=f"{labels[i]} at s, {labels[j]} at t", xlabel="t", ylabel="s")
+        axes.set_title(f"{labels[i]} at s, {labels[j]} at t", parse_math=False)
+        axes.set(xlabel="t", ylabel="s")
         axes.label_outer()
         figure.colorbar(image, ax=axes)
     return figure
@@ -129,7 +135,8 @@ def _panels(labels: list[str], extra: int = 0) -> tuple[Figure, list[Axes]]:
     for i, (panel, label) in enumerate(zip(axes, labels, strict=False)):
         lowest = i % rows == rows - 1 or i == len(labels) - 1
         panel.sharex(axes[0])
-        panel.set(ylabel=textwrap.fill(label, 20), xlabel="t" if lowest else "")
+        panel.set_xlabel("t" if lowest else "")
+        panel.set_ylabel(textwrap.fill(label, 20), parse_math=False)
         panel.tick_params(labelbottom=lowest)
     return figure, axes
 
@@ -142,9 +149,10 @@ def _points(model: Model) -> Iterator[tuple[np.ndarray, str, tuple[Any, Any, dic
         ("constraints", pins, {"marker": "D", "color": "C2", "label": "waypoint"}),
     ):
         for event in events:
+            times = absolute(model.origin, event.t)
             for row, weights in enumerate(np.pad(event.C, [(0, 0), (0, model.plant.m)])):
                 label = label_of(model, weights) or f"{group}[{event.index}], row {row}"
-                yield weights, label, (event.t, event.value[..., row], style)
+                yield weights, label, (times, event.value[..., row], style)
 
 
 def _draw_limits(axes: Axes, t: Float[np.ndarray, " times"], trace: Trace, scale: float) -> None:

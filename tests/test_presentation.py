@@ -14,7 +14,7 @@ from problems import bryson_denham
 
 import lqrkhs_jax as lq
 from lqrkhs_jax._model.standard import standardise
-from lqrkhs_jax._traces import describe, sample_times, traces
+from lqrkhs_jax._traces import Trace, describe, sample_times, traces
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +45,35 @@ def test_summary_and_plot_find_the_contacts(limit, first, last):
     np.testing.assert_allclose(x, limit, rtol=1e-3)
     np.testing.assert_allclose(drawn(position, "limit")[:, 1], limit)
     np.testing.assert_allclose(drawn(speed, "waypoint"), [[1, -1]])
+
+
+def relabelled(solution, **changes):
+    """With another model, and no new solve."""
+    path = solution.path
+    path = dataclasses.replace(path, model=dataclasses.replace(path.model, **changes))
+    return dataclasses.replace(solution, path=path)
+
+
+def test_labels_may_repeat_and_are_plain_text():
+    name = "$ in, $_ out_$ $"
+    solution = relabelled(solve(0.2), state_labels=(name, name), input_labels=(name,))
+    figure = lq.plot.solution(solution)
+    for column, axes in enumerate(figure.axes):
+        t, curve = axes.lines[0].get_xydata().T
+        np.testing.assert_allclose(curve, np.c_[solution.x(t), solution.u(t)][:, column])
+    assert [axes.get_ylabel() for axes in figure.axes] == [name] * 3
+    batch = jax.tree.map(lambda x: np.stack([x] * 3), untrimmed(solution))
+    kernel = lq.Kernel(lq.System(0, 1, state_labels=[name]))
+    for picture in (figure, lq.plot.sweep(batch, label=name), lq.plot.kernel(kernel, points=11)):
+        picture.canvas.draw()  # raises if the name is read as mathematics
+
+
+def test_a_summary_tells_distant_times_apart():
+    t = 1.7e9 + np.linspace(0, 1, 101)
+    (bound,) = standardise(lq.Problem(lq.System(0, 1), constraints=[lq.Bound(upper=1)])).bounds
+    contacts = np.stack([t < 0, abs(t - t[50]) < 0.255])
+    (phrase,) = describe(Trace(bound, "u", None, t, t, contacts), t)
+    assert phrase.endswith("t = 1700000000.25 to 1700000000.75")
 
 
 def test_summary_of_a_solution_that_touches_nothing():

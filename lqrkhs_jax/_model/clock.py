@@ -82,6 +82,11 @@ def absolute(origin: Any, t: Any) -> Any:
     return start.reshape(start.shape + (1,) * (np.ndim(t) - start.ndim)) + t
 
 
+def time_style(t0: Any, t1: Any, digits: int) -> str:
+    """A format that shows that many digits of the horizon, however far from zero it lies."""
+    return f".{digits + int(np.log10(max(abs(t0) / (t1 - t0), 1)))}g"
+
+
 def is_shifted(origin: Origin) -> bool:
     """Whether it may be. A traced origin cannot be read."""
     return not jax.enable_x64.value and (is_traced(origin) or bool(np.asarray(origin).any()))

@@ -9,7 +9,7 @@ from .._conic.lanes import PerRow
 from .._conic.scaling import Sizes
 from .._linalg import matvec
 from .._mesh import Knots, resolution
-from .._model.clock import absolute
+from .._model.clock import absolute, time_style
 from .._model.standard import Model
 from .assembly import pin_prices
 from .rows import groups
@@ -28,7 +28,7 @@ class Conflict(eqx.Module):
 
     def describe(self, model: Model) -> str:
         t0, t1, spans = (absolute(model.origin, t) for t in (model.t0, model.t1, self.spans))
-        style = f".{6 + int(np.log10(max(abs(t0) / (t1 - t0), 1)))}g"
+        style = time_style(t0, t1, digits=6)
 
         def when(first: float, last: float) -> str:
             start = f"t = {first:{style}}"
