@@ -9,6 +9,11 @@ from numpy.testing import assert_allclose
 from replay import replay
 
 import lqrkhs_jax as lq
+from lqrkhs_jax._model.standard import standardise
+from lqrkhs_jax._precision import precise
+from lqrkhs_jax._tightening import flows
+from lqrkhs_jax._tightening.polynomials import NODES, nodes
+from lqrkhs_jax._tightening.rows import groups
 
 INTEGRATOR = lq.System(0.0, 1.0)
 
@@ -141,3 +146,27 @@ def test_varying_matrices_and_a_drift_that_jumps():
     assert_allclose(seen.cost, sol.cost, rtol=1e-8)
     assert_allclose(sol.x(1.3), 1.13 / 1.2, rtol=1e-4)
     assert all(np.isclose(sol.knots, t, rtol=1e-14).any() for t in (1.3, 1.6))
+
+
+def test_sloping_rows_are_read_up_to_their_knots_in_float32():
+    """They are sampled just inside each interval, because of jumps such as this one at 9."""
+
+    def slope(t, xp=jnp):
+        return xp.sin(t - 9)
+
+    def limit(t):
+        return jnp.where(t < 9, slope(t), jnp.where(t < 9.5, 1 + slope(t), jnp.inf))
+
+    @precise
+    def at_nodes(model, knots):
+        panel, ones = flows.whole(flows.between(model, knots, None)), jnp.ones((3, NODES, 1, 1))
+        return groups(model)[0].at_nodes(panel, ones, ones, jnp.full((3, 1, 1), 7.0))
+
+    knots = np.array([8.75, 9, 9.5, 10])
+    with jax.enable_x64(False):
+        problem = lq.Problem(INTEGRATOR, t1=100.0, constraints=[lq.Bound(slope, upper=limit)])
+        values, limits = map(np.squeeze, at_nodes(standardise(problem), knots))
+    wanted = slope(knots[:-1, None] + np.diff(knots)[:, None] * np.asarray(nodes()), np)
+    assert_allclose(-values, wanted, atol=1e-6)  # an upper row changes its sign
+    assert_allclose(-limits[:2], wanted[:2] + [[0], [1]], atol=1e-6)
+    assert (limits[2] == 7).all()

@@ -36,6 +36,8 @@ _TERMS = 20
 _LEVELS = 9
 MOST_PANELS = 2 * _LEVELS
 _GROWTH = 2.5
+_REACH = 8
+"""Over how many insets a slope is taken, so that rounding does not disturb it."""
 
 
 class Intervals(NamedTuple):
@@ -77,6 +79,23 @@ class Panel(NamedTuple):
     def sample(self, signal: Signal) -> Array:
         """At the nodes, or without their axes if it is constant."""
         return signal.value if signal.is_constant else signal(self.times)
+
+    def extended(self, fn: Callable[[Array], Array]) -> Array:
+        """`fn` of the `times`, continued in a straight line through the inset at each end.
+
+        Otherwise a sloping limit would seem to jump at every knot, and more knots would not help.
+        """
+        width, inset = (
+            lax.stop_gradient(self.intervals.width)[:, None],
+            self.intervals.inset[:, None],
+        )
+        near, offset = self.times, width * lax.stop_gradient(self.s)
+        shift = jnp.clip(offset, inset, width - inset) - offset
+        reach = jnp.clip(width / (inset + 1e-300) - 2, 1, _REACH)
+        far = near + jnp.where(width > 3 * inset, reach * shift, 0)
+        value, further = jax.vmap(fn)(jnp.stack([near, far]))
+        change = jnp.where(jnp.isfinite(value - further), value - further, 0)
+        return value + change / reach.reshape(-1, *[1] * (value.ndim - 1))
 
     def locate(self, s: Array, index: Array | slice = _ALL) -> tuple[Array, Array]:
         """Whether the panels at `index` hold the rows of `s`, and at what share of themselves."""

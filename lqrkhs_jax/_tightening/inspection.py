@@ -163,8 +163,8 @@ def _row_report(
     group: Group, cover: Coverage, panel: Panel, known: Slack, x: Array, u: Array, misfit: PerRow
 ) -> Float[Array, "intervals fields sides rows"]:
     """The nodes are the last axis here."""
-    values = jnp.moveaxis(group.values(panel.times, x[..., None], u[..., None]), (3, 1), (1, 3))
-    limits = jnp.moveaxis(group.finite_limits(panel.times, cover.fill), 1, -1)
+    values, limits = group.at_nodes(panel, x[..., None], u[..., None], cover.fill)
+    values, limits = jnp.moveaxis(values, (3, 1), (1, 3)), jnp.moveaxis(limits, 1, -1)
     instant = (cover.windows.at_start | cover.windows.at_end)[:, None, :, None]
     values, limits = (
         jnp.where(cover.active[..., None], jnp.where(instant, fixed[..., :1], nodal), 0)

@@ -1,5 +1,6 @@
 """The rows of all hard bounds, or of all soft ones, stacked and sampled."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +11,8 @@ from .._conic.program import SIGNS
 from .._linalg import matmul
 from .._mesh import resolution
 from .._model.signals import Signal
-from .._model.standard import Limits, Model
+from .._model.standard import Limits, Model, signals_in
+from .flows import Panel
 
 
 class Group(NamedTuple):
@@ -98,6 +100,18 @@ class Group(NamedTuple):
     ) -> Float[Array, "intervals times sides rows"]:
         limits = self.limits(t)
         return jnp.where(self.signs * limits == -jnp.inf, fill[:, None], limits)
+
+    def at_nodes(self, panel: Panel, x: Array, u: Array, fill: Array) -> tuple[Array, Array]:
+        """The `values` and the `finite_limits`."""
+
+        def read(fn: Callable[[Array], Array], signals: list) -> Array:
+            is_constant = all(signal.is_constant for signal in signals_in(signals))
+            return fn(panel.times) if is_constant else panel.extended(fn)
+
+        return (
+            read(lambda t: self.values(t, x, u), [(b.C, b.D) for b in self.bounds]),
+            read(lambda t: self.finite_limits(t, fill), [(b.lower, b.upper) for b in self.bounds]),
+        )
 
     def per_row(self, per_bound: list[Array]) -> Array:
         pairs = zip(per_bound, self.bounds, strict=True)

@@ -129,10 +129,9 @@ def _stages(
         x, u = flows.features(plant, panel, start)
 
         def added(total: Array, group: Group, cover: Coverage) -> Array:
-            limits = jnp.where(
-                cover.active[:, None], group.finite_limits(panel.times, cover.fill), 0
-            )
-            nodal = jnp.concatenate([group.values(panel.times, x, u), transpose(limits)], axis=-1)
+            values, limits = group.at_nodes(panel, x, u, cover.fill)
+            limits = jnp.where(cover.active[:, None], limits, 0)
+            nodal = jnp.concatenate([values, transpose(limits)], axis=-1)
             table = shares(group, panel, cover.windows, relaxed)
             return total + einsum("irjk,ikrc->irjc", table, stored(nodal))
 
