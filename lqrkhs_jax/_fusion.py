@@ -30,7 +30,7 @@ _SIMPLE = """
 """
 _REDUCTIONS = "argmax argmin cpu_reduction cumsum"
 _CALLS = """
-    checkpoint closed_call cond custom_jvp_call custom_vmap_call jit remat2 scan while
+    closed_call cond custom_jvp_call custom_vmap_call eval_jaxpr jit remat2 scan while
 """
 _SHORTEST_RUN = 4
 _LONGEST_RUN = 2500

@@ -50,8 +50,8 @@ def inverse(matrix: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
         return jnp.linalg.inv(matrix)
 
     def step(j: Array, matrix: Array) -> Array:
-        row, column, here = _entry(matrix, j, -2), _entry(matrix, j, -1), index == j
-        row = jnp.where(here, 1, row) / _entry(row, j, -1)[..., None]
+        row, column, here = entry_of(matrix, j, -2), entry_of(matrix, j, -1), index == j
+        row = jnp.where(here, 1, row) / entry_of(row, j, -1)[..., None]
         rest = jnp.where(here, 0, matrix) - column[..., None] * row[..., None, :]
         return jnp.where(here[:, None], row[..., None, :], rest)
 
@@ -80,7 +80,7 @@ def pivoted_inverse(matrix: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
     return table[..., n:]
 
 
-def _entry(x: Array, index: Array, axis: int) -> Array:
+def entry_of(x: Array, index: Array, axis: int) -> Array:
     return lax.dynamic_index_in_dim(x, index, axis % x.ndim, False, allow_negative_indices=False)
 
 
@@ -98,11 +98,11 @@ def eliminate(
         """Only the pivots' own rows are kept up to date, and the rest take one pass."""
         updates, last = [], first + size - 1
         for j in (first + i for i in range(size)):
-            row = _entry(matrix, j, 0)
+            row = entry_of(matrix, j, 0)
             for k, ratio, above in updates:
-                row = jnp.where(index == k, 0, row) - _entry(ratio, j, 0) * above
+                row = jnp.where(index == k, 0, row) - entry_of(ratio, j, 0) * above
             row = stored(row)
-            pivot = _entry(row, j, 0)
+            pivot = entry_of(row, j, 0)
             pivots = jnp.where(index[:count] == j, pivot, pivots)
             ratio = jnp.where(index > j, row, 0) / jnp.where(pivot > 0, pivot, jnp.inf)
             updates.append((j, ratio, jnp.where(index == j, 1, row)))
