@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Int, PyTree
 
 from ._device import on_cpu
+from ._linalg import entry_of
 from ._opaque import kernel
 from ._scratch import scratch
 
@@ -73,8 +74,7 @@ def update_live(
 
 
 def _take(tree: PyTree, index: Any) -> PyTree:
-    options = {"keepdims": False, "allow_negative_indices": False}
-    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, **options), tree)
+    return jax.tree.map(lambda x: entry_of(x, index, 0), tree)
 
 
 def _put(tree: PyTree, index: Array, entry: PyTree) -> PyTree:
@@ -141,7 +141,7 @@ def sequential_batches(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """
     if not on_cpu():
         return fn
-    mapped = jax.custom_batching.custom_vmap(fn)
+    mapped, x64 = jax.custom_batching.custom_vmap(fn), jax.enable_x64.value
 
     @mapped.def_vmap
     def _(size: int, batched: PyTree, *args: PyTree) -> tuple[PyTree, PyTree]:
@@ -150,7 +150,8 @@ def sequential_batches(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
         def one(member: PyTree) -> PyTree:
             return mapped(*eqx.combine(member, shared))
 
-        results = lax.map(one, varying)
+        with jax.enable_x64(x64):  # as when `fn` was first traced
+            results = lax.map(one, varying)
         return results, jax.tree.map(lambda _: True, results)
 
     return mapped

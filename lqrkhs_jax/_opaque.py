@@ -32,7 +32,7 @@ def kernel(fn: Callable[[], PyTree]) -> PyTree:
 
 
 @contextlib.contextmanager
-def _own_settings() -> Iterator[None]:
+def own_settings() -> Iterator[None]:
     with (
         jax.enable_x64(),
         jax.numpy_rank_promotion("allow"),
@@ -52,8 +52,8 @@ def call(fn: Callable[..., PyTree], *args: PyTree, fuse: bool = False) -> PyTree
     """`fn(*args)`. It must not close over an array that is on a mesh."""
     token = _fusing.set(fuse)
     try:
-        with _own_settings(), _fusion.without_hoisting(fuse):
-            types = jax.tree.map(lambda x: _unplaced(jax.typeof(x)), args)
+        with own_settings(), _fusion.without_hoisting(fuse):
+            types = jax.tree.map(lambda x: unplaced(jax.typeof(x)), args)
             closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*types)
     finally:
         _fusing.reset(token)
@@ -72,8 +72,24 @@ def call(fn: Callable[..., PyTree], *args: PyTree, fuse: bool = False) -> PyTree
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def _unplaced(aval: Any) -> Any:
-    with _own_settings():
+def off_mesh(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`fn` in the caller's precision, but on no mesh. Compile it, with any keywords as static."""
+
+    @functools.wraps(fn)
+    def wrapped(*args: PyTree, **static: Any) -> PyTree:
+        x64 = jax.enable_x64.value
+
+        def body(*args: PyTree) -> PyTree:
+            with jax.enable_x64(x64):
+                return fn(*args, **static)
+
+        return call(body, *args) if mesh_of(args) else body(*args)
+
+    return wrapped
+
+
+def unplaced(aval: Any) -> Any:
+    with own_settings():
         return jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)  # pyright: ignore[reportAttributeAccessIssue]
 
 
@@ -90,13 +106,13 @@ def _result_types(*operands: Any, jaxpr: Any, fuse: bool) -> list[Any]:
 
 def _blank(var: Any) -> Any:
     """An equation that gives an empty `var` its value."""
-    with _own_settings():
+    with own_settings():
         zeros = jax.make_jaxpr(lambda: jnp.zeros(var.aval.shape, var.aval.dtype))()
     return zeros.eqns[-1].replace(outvars=[var])
 
 
 def _evaluate(*args: Array, jaxpr: Any, fuse: bool = False) -> Sequence[Array]:
-    with _own_settings():
+    with own_settings():
         return jax.core.eval_jaxpr(jaxpr, (), *args)  # pyright: ignore[reportAttributeAccessIssue]
 
 
@@ -178,8 +194,8 @@ def _lower(context: Any, *args: Any, jaxpr: Any, fuse: bool, on_cpu: bool = Fals
     def fused(*args: Array) -> list[Array]:
         return _fusion.evaluate(_rewrites.for_cpu(jaxpr), (), *args)
 
-    types = {name: [*map(_unplaced, getattr(context, name))] for name in ("avals_in", "avals_out")}
-    with _own_settings():
+    types = {name: [*map(unplaced, getattr(context, name))] for name in ("avals_in", "avals_out")}
+    with own_settings():
         return mlir.lower_fun(fused if fuse and on_cpu else plain)(context.replace(**types), *args)
 
 

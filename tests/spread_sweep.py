@@ -9,6 +9,7 @@ import jaxlib._jax
 import numpy as np
 
 import lqrkhs_jax as lq
+from lqrkhs_jax._model.standard import standardise
 from lqrkhs_jax._precision import precise
 
 processes, rank, port = map(int, sys.argv[1:])
@@ -56,6 +57,21 @@ def by_hand(fn):
 sine = jax.vmap(precise(lambda x: jnp.sin(x + jnp.zeros(3)).mean(), fuse=True))
 for fn, x in [(sine, x) for x in inputs] + [(by_hand(sine), sharded)]:
     np.testing.assert_allclose([fn(x), slopes(fn)(x)], [np.sin(starts), np.cos(starts)], atol=1e-6)
+
+
+@jax.vmap
+def read(when):
+    """The time of a function's jump, plus a value of it. That is 2 `when` + 1."""
+
+    def drift(t):
+        return jnp.where(t < when, 0.0, jax.nn.relu(when + 1))
+
+    model = standardise(lq.Problem(lq.System(0.0, 1.0), t1=3.0, drift=drift))
+    return precise(lambda model: model.break_times().max() + model.plant.drift(2.5)[0])(model)
+
+
+np.testing.assert_allclose(jax.jit(read)(sharded), 2 * starts + 1, rtol=1e-5)
+np.testing.assert_allclose(slopes(by_hand(read))(sharded), 2, rtol=1e-5)
 
 for fn, x in [(jax.jit(costs), placed), (jax.jit(by_hand(costs)), sharded)]:
     found = fn(x)

@@ -17,7 +17,9 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, PyTree
 
+from .._device import mesh_of
 from .pickling import reduced
+from .unmeshing import without_mesh
 
 _ORDERS = 3
 """Up to which order of derivative custom rules are compared. A rule may call itself without end."""
@@ -129,6 +131,7 @@ def capture(name: str, fn: Callable[..., Any], *examples: PyTree) -> Captured:
     equations = [eqn.replace(invars=list(map(hoist, eqn.invars))) for eqn in closed.jaxpr.eqns]
     variables, info = variables + closed.jaxpr.invars, closed.jaxpr.debug_info.with_unknown_names()
     jaxpr = jex.Jaxpr([], variables, closed.jaxpr.outvars, equations, closed.jaxpr.effects, info)
+    jaxpr = without_mesh(jaxpr) if mesh_of(numbers) else jaxpr
     numbers = [x if isinstance(x, jax.Array) else np.array(x) for x in numbers]
     return Captured(tuple(numbers), _Operations(jaxpr))
 
@@ -145,6 +148,14 @@ def body_of(eqn: Any) -> Any:
     if eqn.primitive.name in ("jit", "remat2", "checkpoint"):
         return eqn.params["jaxpr"]
     return eqn.params.get("call_jaxpr", eqn.params.get("call"))
+
+
+def scan_counts(eqn: Any) -> tuple[int, int]:
+    """How many operands of a scan are fixed, and how many of the next are carried."""
+    if "ft_in" not in eqn.params:  # before JAX 0.11
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    fixed, carried, _ = eqn.params["ft_in"].unpack()
+    return len(fixed), len(carried)
 
 
 def name_of(eqn: Any) -> str:

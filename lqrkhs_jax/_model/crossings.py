@@ -17,6 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import partial_eval as pe
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from .._opaque import off_mesh
 from .capture import Captured, with_forward_mode
 from .enclosures import Range, as_range, enclose
 from .switches import Kind, switches
@@ -71,14 +72,16 @@ def search(subjects: Sequence[Subject], t0: Array, t1: Array, slots: int) -> Cro
     opens, closes = jnp.array([subject[1:] for subject in subjects], float)[owners].T
     count = max(FEWEST_CELLS, 2 * slots)
     closed = jax.make_jaxpr(functools.partial(_gauges, functions))(t0)
-    at_points, _ = pe.dce_jaxpr(closed.jaxpr, [True, True, True], instantiate=True)
-    on_ranges, _ = pe.dce_jaxpr(closed.jaxpr, [True, True, False], instantiate=True)
+    at_points, on_ranges = (
+        closed.replace(jaxpr=pe.dce_jaxpr(closed.jaxpr, [True, True, noise], instantiate=True)[0])
+        for noise in (True, False)
+    )
 
     def at(t: Array) -> Any:
-        return enclose(at_points, *closed.consts, t)
+        return enclose(at_points, t)
 
     def over(start: Array, end: Array) -> list[Range]:
-        return list(map(as_range, enclose(on_ranges, *closed.consts, Range(start, end))))
+        return list(map(as_range, enclose(on_ranges, Range(start, end))))
 
     def cut(cell: _Cells) -> tuple[_Cells, Array]:
         """The parts of one cell, and for which switches each may hold a break."""
@@ -188,6 +191,7 @@ moving.defjvp(_motion, symbolic_zeros=True)
 
 
 @functools.partial(jax.jit, static_argnames="structure")
+@off_mesh
 def _velocities(
     numbers: list[Array],
     shifts: dict[int, Array],

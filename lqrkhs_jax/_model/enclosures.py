@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .capture import apply, body_of, name_of
+from .capture import apply, body_of, name_of, scan_counts
 
 
 class Range(NamedTuple):
@@ -185,7 +185,7 @@ def _branch(eqn: Any, index: Value, *args: Value) -> list[Range]:
 
 
 def _scan(eqn: Any, *args: Value) -> list[Range]:
-    fixed, carried = eqn.params["num_consts"], eqn.params["num_carry"]
+    fixed, carried = scan_counts(eqn)
 
     def step(carry: list[Range], xs: Sequence[Value]) -> tuple[list[Range], list[Range]]:
         results = list(map(as_range, enclose(eqn.params["jaxpr"], *args[:fixed], *carry, *xs)))

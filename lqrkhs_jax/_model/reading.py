@@ -18,6 +18,7 @@ from jax.interpreters import partial_eval as pe
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from .._loops import sequential_batches
+from .._opaque import off_mesh
 from .._precision import is_traced
 from . import crossings
 from .capture import Captured
@@ -150,6 +151,7 @@ def _blank(x: Any) -> Any:
 
 
 @functools.partial(jax.jit, static_argnames="slots")
+@off_mesh
 def _search(subjects: list[Subject], t0: ArrayLike, t1: ArrayLike, *, slots: int) -> Crossings:
     def search(subjects: list[Subject], t0: Array, t1: Array) -> Crossings:
         if slots <= 2 * _FIRST_SEARCH:
@@ -169,6 +171,7 @@ def _search(subjects: list[Subject], t0: ArrayLike, t1: ArrayLike, *, slots: int
 
 
 @jax.jit
+@off_mesh
 def _kept(
     times: Array,
     signals: list[Signal],

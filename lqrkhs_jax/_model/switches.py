@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from .capture import Captured, apply, body_of, name_of
+from .capture import Captured, apply, body_of, name_of, scan_counts
 
 _SATURATION = 30.0
 """Beyond ±this, exp and its kin are within 1e-13 of their asymptotes."""
@@ -109,7 +109,7 @@ def _step(eqn: Any, inputs: Sequence[_Value]) -> tuple[list[_Value], list[Switch
 
 
 def _in_scan(eqn: Any, inputs: Sequence[_Value], repeats: bool) -> list[Switch]:
-    fixed, carried, length = (eqn.params[key] for key in ("num_consts", "num_carry", "length"))
+    (fixed, carried), length = scan_counts(eqn), eqn.params["length"]
     stacked = inputs[fixed + carried :]
 
     def step(carry: list[Array], xs: list[Array]) -> tuple[list[Array], list[Switch]]:
