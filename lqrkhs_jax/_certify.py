@@ -10,7 +10,6 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from . import _mesh
-from ._conic.loop import Status
 from ._loops import padded_length, sequential_batches
 from ._model.clock import absolute
 from ._model.standard import Model
@@ -76,9 +75,8 @@ def _lower_bound(path: Path, splits: int) -> Float[Array, ""]:
     knots = _mesh.subdivide(model, _mesh.padded(path.knots, capacity), parts)
     request = Request(knots, None, jnp.array(1e-6), None, jnp.array(200), None, jnp.array(True))
     tried = attempt(model, request, True, None)
-    trusted = (tried.verdict.unresolved.max() <= 1e2) & (tried.status != Status.DIVERGED)
-    bound = tried.verdict.lower_bound - 10 * model.tolerance * tried.verdict.yardstick
-    return jnp.where(trusted & jnp.isfinite(bound), bound, -jnp.inf)
+    bound = tried.lower_bound - 10 * model.tolerance * tried.verdict.yardstick
+    return jnp.where(jnp.isfinite(bound), bound, -jnp.inf)
 
 
 def _worst_violation(path: Path) -> tuple[Array, Array, Array, Array]:

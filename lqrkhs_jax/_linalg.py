@@ -1,6 +1,6 @@
 """Dense algebra on small blocks, where fused arithmetic runs far faster than a library call."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from ._device import on_cpu
 
 SMALL = 8
 _PIVOTS_AT_ONCE = 3
+# A pivot this far below the entry it started from is what rounding leaves of a zero.
+_ROUNDING = 3e-14
 
 
 def transpose(matrix: Float[Array, "... i j"]) -> Float[Array, "... j i"]:
@@ -124,6 +126,37 @@ def eliminate(
 def reciprocal(pivot: Float[Array, "..."]) -> Float[Array, "..."]:
     """Zero for a pivot that is not positive, which leaves its unknown alone."""
     return 1 / jnp.where(pivot > 0, pivot, jnp.inf)
+
+
+class Root(NamedTuple):
+    """L Lᵀ = W, W dual = L and Lᵀ dual = I, but for the columns of zeros that a low rank leaves."""
+
+    L: Float[Array, "N n n"]
+    dual: Float[Array, "N n n"]
+
+
+def root(W: Float[Array, "N n n"]) -> Root:
+    """Cholesky's factor. Pivots are chosen relative to the diagonal, so units do not matter."""
+    n = W.shape[-1]
+    identity = np.eye(n)
+    diagonal = lax.stop_gradient((W * identity).sum(-1))
+    # Favouring earlier states breaks the ties of a symmetric plant, which rounding must not settle.
+    favour = 1.07 ** -np.arange(n) / jnp.where(diagonal > 1e-290, diagonal, jnp.inf)
+
+    def step(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Root]:
+        rest, basis = state
+        scores = lax.stop_gradient((rest * identity).sum(-1)) * favour
+        chosen = jnp.argmax(scores, axis=-1)[:, None] == np.arange(n)
+        column, direction = ((part * chosen[:, None]).sum(-1) for part in state)
+        kept = scores.max(-1, keepdims=True) > _ROUNDING
+        scale = kept / jnp.sqrt(jnp.where(kept, (column * chosen).sum(-1, keepdims=True), 1))
+        column, direction = scale * column, scale * direction
+        rest -= column[:, :, None] * column[:, None]
+        return (rest, basis - direction[:, :, None] * column[:, None]), Root(column, direction)
+
+    first = W, jnp.broadcast_to(identity, W.shape)
+    columns = lax.scan(step, first, length=n, unroll=n <= SMALL // 2)[1]
+    return Root(*(jnp.moveaxis(part, 0, -1) for part in columns))
 
 
 def safe_sqrt(square: Float[Array, "..."]) -> Float[Array, "..."]:

@@ -121,6 +121,11 @@ def add_at(total: Array, index: Int[Array, " count"], terms: Array) -> Array:
     return lax.scan(add, total, (index, terms))[0]
 
 
+def zeros_of(shapes: PyTree) -> PyTree:
+    """A loop's first state, where only a pass through its body can make a real one."""
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+
+
 def select(condition: Array, if_true: PyTree, if_false: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 

@@ -28,7 +28,7 @@ def resolution(model: Model) -> Float[Array, ""]:
 
 
 def named_times(model: Model) -> Float[Array, " named"]:
-    """Unsorted, and clipped to the horizon. Of equal times, the first moves their knot."""
+    """Unsorted, and clipped to the horizon."""
     return jnp.clip(join(_named(model)), model.t0, model.t1)
 
 
@@ -37,8 +37,7 @@ def named_count(model: Model) -> int:
 
 
 def _named(model: Model) -> list[Array]:
-    bounds = sorted(model.bounds, key=lambda bound: bound.D is None)
-    edges = [time for bound in bounds for time in bound.during or ()]
+    edges = [time for bound in model.bounds for time in bound.during or ()]
     events = [event.t for event in (*model.pins, *model.observations, *model.losses)]
     return [*model.break_arrays(), *edges, *events]
 
@@ -129,16 +128,16 @@ def is_named(model: Model, knots: Knots) -> Bool[Array, " intervals+1"]:
     return _owners(knot_at(model, knots, named), len(knots)) < len(named)
 
 
-def moving(model: Model, knots: Knots) -> Knots:
-    """`knots` with derivatives: a named one follows its time, and others follow the horizon."""
-    knots, named = lax.stop_gradient(knots), named_times(model)
-    share = (knots - knots[0]) / (knots[-1] - knots[0])
-    leader = model.t0 + (model.t1 - model.t0) * share
-    if named.size:
-        owner = _owners(knot_at(model, knots, named), len(knots))[search(knots, knots)]
-        is_named = (owner < len(named)) & (share > 0) & (share < 1)
-        leader = jnp.where(is_named, named[jnp.minimum(owner, len(named) - 1)], leader)
-    return knots + (leader - lax.stop_gradient(leader))
+def first_at_knots(
+    model: Model, knots: Knots, times: Float[Array, " times"]
+) -> tuple[Bool[Array, " intervals+1"], Knots]:
+    """Whether each knot stands for any of the named `times`, and the first that it does."""
+    if times.size == 0:
+        return jnp.zeros(len(knots), bool), knots
+    inside = abs(jnp.clip(times, model.t0, model.t1) - times) <= resolution(model)
+    slots = jnp.where(inside, knot_at(model, knots, times), -1)
+    owner = _owners(slots, len(knots))[search(knots, knots)]
+    return owner < len(times), times[jnp.minimum(owner, len(times) - 1)]
 
 
 def spread(model: Model, knots: Knots, total: ArrayLike) -> Knots:

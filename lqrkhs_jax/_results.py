@@ -4,6 +4,7 @@ from typing import Any, cast
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -46,6 +47,10 @@ def first_of(*outcomes: tuple[Any, Any], otherwise: Any) -> RESULTS:
     for condition, result in reversed(outcomes):
         otherwise = RESULTS.where(condition, result, otherwise)
     return otherwise
+
+
+def is_among(result: RESULTS, results: tuple[Any, ...]) -> jax.Array:
+    return jnp.array([result == each for each in results]).any(0)
 
 
 def names_of(result: RESULTS) -> Any:

@@ -24,8 +24,9 @@ from ._model.signals import Numbers, as_numbers
 from ._model.standard import Model, standardise
 from ._precision import is_traced, precise
 from ._representer.pointwise import Pointwise
-from ._results import RESULTS, SolveError, names_of
+from ._results import RESULTS, SolveError, is_among, names_of
 from ._solution import Path, Solution, Stats, gated, with_exact_knots
+from ._tightening import coincidence
 from ._tightening.assembly import pin_prices
 from ._tightening.base import AbstractTightening, Outcome, PerBound, Request
 from ._tightening.cones import Cones
@@ -196,7 +197,7 @@ def _find(model: Model, options: _Options, *, cap: int) -> tuple[Outcome, Faults
         request = Request(knots, most, rtol, smoothing, max_steps, warm_start, ~faults.found)
         outcome = options.tightening.find(model, request)
         curable = RESULTS.mesh_too_coarse, RESULTS.inaccurate, RESULTS.stalled
-        cramped = jnp.any(jnp.array([outcome.result == result for result in curable]))
+        cramped = is_among(outcome.result, curable)
         return outcome, faults, cramped & (_mesh.count(outcome.knots) >= cap - CHUNK)
 
     return sequential_batches(find)(model, options)
@@ -211,10 +212,11 @@ def _finish(
     exists = solved | (result == RESULTS.not_unique)
     parameters = gated(solved, (model, options.tightening, options.smoothing))
     model, tightening, _ = parameters
-    optimum = differentiable(_program, parameters, outcome.knots, outcome.optimum)
+    context = outcome.knots, _claims(*lax.stop_gradient((model, tightening)), outcome)
+    optimum = differentiable(_program, parameters, context, outcome.optimum)
     iterate, cost = gated(solved, optimum)
     iterate = jax.tree.map(lambda leaf: jnp.where(exists, leaf, 0), iterate)
-    knots = gated(solved, _mesh.moving(model, outcome.knots))
+    knots = gated(solved, coincidence.moving(model, *context))
     level = jnp.where(exists, outcome.state.level, 0)
     masses, loads = tightening.forces(model, knots, iterate, outcome.optimum)
     origin = lax.stop_gradient(jnp.sum(model.origin))
@@ -235,9 +237,18 @@ def _finish(
     )
 
 
-def _program(parameters: PyTree, knots: _mesh.Knots) -> Program:
+def _claims(model: Model, tightening: AbstractTightening, outcome: Outcome) -> coincidence.Claims:
+    knots, optimum = outcome.knots, outcome.optimum
+
+    def masses() -> PerBound:
+        return tightening.forces(model, knots, optimum.iterate, optimum)[0]
+
+    return coincidence.claims(model, knots, masses, optimum.sizes.cost)
+
+
+def _program(parameters: PyTree, context: tuple[_mesh.Knots, coincidence.Claims]) -> Program:
     model, tightening, smoothing = parameters
-    return tightening.program(model, _mesh.moving(model, knots), smoothing)
+    return tightening.program(model, coincidence.moving(model, *context), smoothing)
 
 
 def knot_count(model: Model, options: _Options, cap: int) -> int:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hard_problems import close_waypoints
 from numpy.testing import assert_allclose
 from scipy.integrate import quad_vec
 from scipy.interpolate import make_smoothing_spline
@@ -114,3 +115,34 @@ def test_losses_against_the_gram_matrix_of_brownian_motion():
     assert_allclose(solution.x(ts)[:, 0], best.x, atol=1e-7)
     with pytest.raises(ValueError, match="convex"):
         solve(-0.1)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_close_waypoints_against_exact_arithmetic(seed):
+    drawn = close_waypoints(False, seed)
+    assert_allclose(lq.solve(drawn.problem).cost, drawn.optimum, rtol=1e-6)
+
+
+def test_a_cost_that_overflows_is_no_success():
+    assert steer(MASS, PUSH, [1e160, 0], [0, 0]).result != lq.RESULTS.successful
+
+
+@pytest.mark.parametrize("offset", [0.0, 1e3, 6.4e6])
+def test_the_cost_of_tracking_a_distant_reference(offset):
+    problem = lq.Problem(lq.System(0.0, 1.0, Q=1.0), x0=offset + 2**-7, reference=offset)
+    assert_allclose(lq.solve(problem).cost, np.tanh(1) * 2**-14, rtol=1e-6)
+
+
+def test_a_loss_with_a_second_well_is_refused_but_a_pole_is_not():
+    def solve(x0, well, pole):
+        def loss(x):
+            return well * ((x[0] ** 2 - 1) ** 2 + x[0]) + pole * (1 / x[0] + x[0])
+
+        system, costs = lq.System(0.0, 1.0, R=0.01), [lq.Loss(1.0, loss)]
+        return lq.solve(lq.Problem(system, x0=x0, costs=costs), throw=False)
+
+    assert solve(1.0, 1.0, 0.0).result == lq.RESULTS.invalid_input
+    assert_allclose(solve(1.0, 0.0, 1.0).cost, 2, rtol=1e-9)
+    # From the deeper well, the answer is right although the loss is not convex.
+    best = minimize(lambda x: (x**2 - 1) ** 2 + x + 0.01 * (x + 1) ** 2, -1.0, tol=1e-12)
+    assert_allclose(solve(-1.0, 1.0, 0.0).cost, best.fun, rtol=1e-9)

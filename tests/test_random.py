@@ -15,6 +15,7 @@ import lqrkhs_jax as lq
 
 FAMILY = Family(2, 1, 2)
 INTEGRATOR = np.eye(2, k=1)
+ILL_POSED = 17  # it rests on a bound, and breaking that by 1e-9 saves over 1% of the cost
 
 
 def planar(A, x0, lower=(-np.inf,) * 3, upper=(np.inf,) * 3, t1=1.0, Q=0.0, pin=None, rows=None):
@@ -38,8 +39,15 @@ def planar(A, x0, lower=(-np.inf,) * 3, upper=(np.inf,) * 3, t1=1.0, Q=0.0, pin=
 
 
 def test_stress_slice():
-    verdicts = collections.Counter(stress.judge(draw(FAMILY, seed), True)[0] for seed in range(24))
+    seeds = set(range(25)) - {ILL_POSED}
+    verdicts = collections.Counter(stress.judge(draw(FAMILY, seed), True)[0] for seed in seeds)
     assert set(verdicts) == {"solved", "proved infeasible"}
+
+
+def test_a_cost_that_hangs_on_the_tolerance_is_inaccurate():
+    problem = draw(FAMILY, ILL_POSED).problem
+    sol = lq.solve(problem, throw=False)
+    assert sol.result == lq.RESULTS.inaccurate and replay(problem, sol).violation <= 1e-8
 
 
 def test_a_layer_just_before_an_event_on_a_stiff_arc():
@@ -168,3 +176,43 @@ def test_an_arc_does_not_stay_locked_to_a_knot(limit, rtol):
     rise = 1.5 * (1 - 1 / limit)
     problem = planar(INTEGRATOR, [0, 0], upper=[np.inf, np.inf, limit], t1=0.5, pin=([1, 0], 0.5))
     assert lq.solve(problem, rtol=rtol).cost == near(4 * limit**2 / (3 * rise), rel=rtol)
+
+
+@pytest.mark.parametrize(
+    ("family", "seeds"),
+    [("weight-2", range(8)), ("saturated", range(8)), ("arcs-2", range(3)), ("tanks-2", range(3))],
+)
+def test_hard_families_get_no_wrong_answer(family, seeds):
+    verdicts = {stress.judge(stress.FAMILIES[family](seed), **stress.CAPPED)[0] for seed in seeds}
+    assert "solved" in verdicts and not any(verdict.startswith("wrong") for verdict in verdicts)
+
+
+@pytest.mark.parametrize("t1", [10.0, 15.0, 30.0, 60.0])
+def test_a_plant_that_runs_away_is_not_infeasible(t1):
+    problem = planar(
+        np.diag([0, 1.0]), [0, 2], [-1, -np.inf, -np.inf], [1, np.inf, np.inf], t1, 1.0
+    )
+    sol = lq.solve(problem, throw=False, **stress.CAPPED)
+    assert sol.result != lq.RESULTS.infeasible
+    # At full brake x = 1 + exp(t), and letting go at the very end saves next to nothing.
+    optimum = np.expm1(2 * t1) / 2 + 2 * np.expm1(t1) + 2 * t1
+    assert sol.cost == near(optimum, rel=1e-4) or t1 > 10 and sol.cost == np.inf
+
+
+@pytest.mark.parametrize(
+    ("A", "x0", "Q", "pin"),
+    [
+        (INTEGRATOR, [0, 0], 1.0, None),
+        (INTEGRATOR, [0, 1], 0.0, ([1, 0], 1.0)),
+        (-np.eye(2), [1, 0], 0.0, None),
+    ],
+    ids=["nothing has a size", "a waypoint is met for free", "the input bears on nothing"],
+)
+def test_an_optimum_of_zero_on_a_limit_of_zero(A, x0, Q, pin):
+    assert lq.solve(planar(A, x0, [0, -np.inf, 0], Q=Q, pin=pin)).cost == near(0, abs=1e-13)
+
+
+@pytest.mark.parametrize("excess", [1e-3, 1e-5])
+def test_a_limit_is_kept_closely_where_its_tolerance_would_save_much(excess):
+    problem = planar(INTEGRATOR, [0, 1], upper=[np.inf, 1 - excess, np.inf])
+    assert lq.solve(problem).cost == near(3 * excess**2, rel=1e-4, abs=0)

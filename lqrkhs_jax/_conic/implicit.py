@@ -1,6 +1,7 @@
 """Derivatives of a solution, from its optimality conditions rather than from the iterations."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -60,21 +61,26 @@ def differentiable(
         def lagrangian(scaled: newton.Scaled, point: Iterate) -> Array:
             return _lagrangian(scaled, point, anchors)
 
-        conditions = jax.value_and_grad(lagrangian, argnums=1)
-        _, (cost_change, push) = jax.jvp(lambda s: conditions(s, point), (scaled,), (change,))
+        def conditions(scaled: newton.Scaled) -> tuple[Array, Iterate]:
+            slides = scaled.program.slides
+            return jax.value_and_grad(lambda point: lagrangian(scaled, point) + slides(point))(
+                point
+            )
+
+        _, (cost_change, push) = jax.jvp(conditions, (scaled,), (change,))
         factor = newton.factorise(frozen, optimum.iterate, _compliance)
 
         # As one vector, because JAX cannot differentiate a solve in some of its parts alone.
         push, unravel = ravel_pytree(push)
 
         def apply(step: Array) -> Array:
-            change = jax.jvp(lambda point: conditions(scaled, point)[1], (point,), (unravel(step),))
-            return ravel_pytree(change[1])[0]
+            gradient = functools.partial(jax.grad(lagrangian, argnums=1), scaled)
+            return ravel_pytree(jax.jvp(gradient, (point,), (unravel(step),))[1])[0]
 
         def invert(_: Callable[..., Array], vector: Array) -> Array:
             b = unravel(-vector)
             residual = newton.Residual(b.w, b.costate, b.prices, b.duals)
-            return ravel_pytree(newton.solve(frozen, factor, residual))[0]
+            return ravel_pytree(newton.solve_exactly(frozen, factor, residual))[0]
 
         step = unravel(lax.custom_linear_solve(apply, -push, invert, symmetric=True))
         # Without a barrier the cost is stationary, and its derivative needs no linear solve.
@@ -178,4 +184,5 @@ def _objective(scaled: newton.Scaled, point: Iterate) -> Array:
     soft = sum(
         jax.vmap(penalties)(*group).sum() for group in groups if group[0].penalty is not None
     )
-    return program.quadratic(point.w) + program.loss(point.w) + soft
+    unpriced = dataclasses.replace(point, costate=0 * point.costate, prices=0 * point.prices)
+    return program.quadratic(point.w) + program.loss(point.w) + soft + program.slides(unpriced)

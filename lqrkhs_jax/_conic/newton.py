@@ -20,13 +20,14 @@ from .._contraction import einsum, stored
 from .._device import on_cpu
 from .._linalg import matvec, reciprocal
 from .._loops import chunk_length, chunked, map_live, unchunked, update_live
-from . import riccati
+from . import riccati, square_root
 from .cones import Bands, Coefficients, Cone, Pieces, Stacked
 from .lanes import Lanes
 from .program import Iterate, Program, Unknowns, augmented
 
 # On a boundary arc more rows are active than there are unknowns, so S alone would vanish.
 _LEAST_COMPLIANCE = 1e-12
+_MOST_REPEATS = 100
 
 
 class Scaled(eqx.Module):
@@ -37,6 +38,7 @@ class Scaled(eqx.Module):
     cost: Float[Array, ""]
     equality_size: Float[Array, " equalities"]
     compliance: Float[Array, " equalities"]
+    least_compliance: Float[Array, " equalities"]
     hessian: Float[Array, "stages width width"]  # of the quadratic cost and the equalities
 
     def map(self, fn: Callable[..., PyTree], *xs: PyTree) -> PyTree:
@@ -71,6 +73,16 @@ class Scaled(eqx.Module):
             for lanes, cones in zip(self.lanes, iterate.cones, strict=True)
         )
 
+    def penalties(self, iterate: Iterate) -> Float[Array, ""]:
+        """What the soft groups pay."""
+        pairs = zip(self.lanes, self.shortfalls(iterate), strict=True)
+        bills = (
+            lanes.penalty[:, None] * x
+            for lanes, x in pairs
+            if lanes.penalty is not None and x is not None
+        )
+        return sum((bill.sum() for bill in bills), jnp.zeros(()))
+
     def chunked(self, tree: PyTree) -> PyTree:
         return chunked(tree, chunk_length(self.program.shape[0]))
 
@@ -89,7 +101,7 @@ class Block(NamedTuple):
 
 class Factor(NamedTuple):
     blocks: tuple[Block, ...]
-    sweep: riccati.Factor
+    sweep: riccati.Factor | Float[Array, "stages width width"]  # or what `square_root` takes
 
 
 class Residual(NamedTuple):
@@ -164,6 +176,9 @@ def _at_iterate(_: Lanes, cone: Cone, __: Coefficients, pieces: Pieces, inverse:
 
 def factorise(scaled: Scaled, iterate: Iterate, compliance: Compliance = _at_iterate) -> Factor:
     program = scaled.program
+    if program.equalities is not None and not program.rows:
+        hessian = program.add_loss_hessian(2 * program.cost[:, :-1, :-1], iterate.w)
+        return Factor((), square_root.factorise(program, hessian))
 
     def chunk(groups: tuple[Lanes, ...], hessian: Array, duals: tuple, cones: tuple) -> tuple:
         blocks = []
@@ -202,6 +217,11 @@ def _banded_inverse(bands: Bands, least: Float[Array, " lanes"]) -> tuple[Array,
 def solve(scaled: Scaled, factor: Factor, residual: Residual) -> Iterate:
     """The step that cancels `residual`, except in the pieces."""
     program = scaled.program
+    if not isinstance(factor.sweep, riccati.Factor):
+        compliances = scaled.compliance, scaled.least_compliance
+        return Iterate(
+            *square_root.solve(program, factor.sweep, compliances, *residual[:3]), (), ()
+        )
 
     def reduce(groups: tuple[Lanes, ...], gradient: Array, blocks: tuple, lacks: tuple) -> Array:
         for lanes, block, lack in zip(groups, blocks, lacks, strict=True):
@@ -223,3 +243,21 @@ def solve(scaled: Scaled, factor: Factor, residual: Residual) -> Iterate:
     steps = (scaled.chunked(w),) * len(scaled.lanes)
     duals = scaled.update_groups(recover, steps, factor.blocks, residual.duals)[0]
     return Iterate(w, costate, prices, duals, ())
+
+
+def solve_exactly(scaled: Scaled, factor: Factor, residual: Residual) -> Iterate:
+    """Like `solve`, but it repeats until the equalities' springs no longer give."""
+    if scaled.program.equalities is None or not scaled.program.rows:
+        return solve(scaled, factor, residual)
+
+    def again(state: tuple[Array, Iterate, Array]) -> tuple[Array, Iterate, Array]:
+        count, last, _ = state
+        misses = residual.prices + scaled.compliance * last.prices
+        step = solve(scaled, factor, residual._replace(prices=misses))
+        pairs = zip(jax.tree.leaves(step), jax.tree.leaves(residual), strict=True)
+        energy = sum(abs(jnp.sum(a * b)) for a, b in pairs)
+        give = jnp.sum(scaled.compliance * (step.prices - last.prices) ** 2)
+        return count + 1, step, give > square_root.CLOSE_ENOUGH * energy
+
+    first = jnp.array(0), jax.tree.map(jnp.zeros_like, Iterate(*residual, ())), jnp.array(True)
+    return lax.while_loop(lambda state: state[2] & (state[0] < _MOST_REPEATS), again, first)[1]

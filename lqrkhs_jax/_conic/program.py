@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._contraction import einsum
 from .._linalg import matmul, matvec
-from .._loops import add_at, scan_live
+from .._loops import add_at, map_live
 
 Unknowns = Float[Array, "stages width"]
 SIGNS = 1.0, -1.0
@@ -97,6 +97,7 @@ class Program(eqx.Module):
 
     `free` marks the entries of `start` that are unknown. Unless `coupled`, the cones shrink to
     plain nonnegative coefficients. `barrier` weighs a logarithmic barrier on each stage's rows.
+    `slides(iterate)` is a term of the Lagrangian that is zero, but has derivatives in the data.
     """
 
     dynamics: Float[Array, "stages n width+1"]
@@ -109,6 +110,7 @@ class Program(eqx.Module):
     coupled: Bool[Array, ""] | bool = True
     barrier: Float[Array, " stages"] | None = None
     live: Int[Array, ""] | None = None
+    slides: PyTree = None
 
     @property
     def n(self) -> int:
@@ -127,16 +129,20 @@ class Program(eqx.Module):
 
     @property
     def is_finite(self) -> Bool[Array, ""]:
-        def of_stage(_: None, parts: list[Array]) -> tuple[None, Array]:
-            return None, sum((part.sum() for part in parts), jnp.zeros(()))
+        def of_stage(*parts: Array) -> Array:
+            return sum((part.sum() for part in parts), jnp.zeros(()))
 
         parts = [self.dynamics, self.cost, *(x for r in self.rows for x in (r.matrix, r.limit))]
-        return jnp.isfinite(scan_live(of_stage, None, parts, self.live)[1].sum())
+        return jnp.isfinite(map_live(of_stage, self.live, *parts).sum())
 
     @property
     def rounding(self) -> Float[Array, ""]:
         """The error with which the cost can be computed."""
         return 1e-15 * abs(self.cost[:, -1, -1]).sum()
+
+    def rounding_at(self, w: Unknowns) -> Float[Array, ""]:
+        """Likewise at `w`, where the terms of a close fit to large values cancel."""
+        return 1e-14 * jnp.sum(abs(augmented(w)) * matvec(abs(self.cost), abs(augmented(w))))
 
     def magnitude(self, w: Unknowns) -> Float[Array, ""]:
         """The size of the objective, were its terms not to cancel."""

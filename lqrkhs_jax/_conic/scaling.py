@@ -3,17 +3,36 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
+from .._linalg import matmul, matvec
+from .._loops import add_at, scan_live
 from .lanes import Lanes, PerRow, lay_out, lowered
 from .newton import Scaled
 from .program import Program, Rows, Unknowns, augmented
+
+_COMPLIANCE = 1e-10
+"""Of the spring that stands for an equality in a Newton step, relative to the plant's own."""
+_MOST_STIFFENING = 1e-16
+"""Beyond that, the rounding of a state would pull on a spring with a notable force."""
+_GRAMIAN_ROUNDING, _LEAST_REACH = 1e-14, 1e-17
+"""Relative to its terms: what a Gramian resolves, and what its square root does."""
+
+
+class Reach(NamedTuple):
+    """How far the inputs move each equality, squared, for a unit of cost, or else infinity."""
+
+    total: Float[Array, " equalities"]
+    near: Float[Array, " equalities"]  # by those since the equality before it
+    stiffening: Float[Array, ""]  # the least factor on a compliance that is worth trying
 
 
 class Sizes(NamedTuple):
     cost: Float[Array, ""]
     rows: tuple[Float[Array, "sides rows"], ...]
     equalities: Float[Array, " equalities"]
+    reach: Reach
 
 
 def row_size(rows: Rows, values: PerRow | float) -> Float[Array, "sides rows"]:
@@ -46,6 +65,43 @@ def equality_reach(program: Program) -> Float[Array, " equalities"]:
     return jnp.where(reach > 0, reach + 1e-20 * crude, jnp.where(crude > 0, 1e-6 * crude, 1))
 
 
+def best_reach(program: Program) -> Float[Array, " equalities"]:
+    """Like `equality_reach`, had the stage been the longest."""
+    if program.equalities is None:
+        return jnp.zeros(0)
+    by_state = matvec(program.dynamics**2, ease(program)).max(0)
+    squares = program.equalities.matrix[:, 0, -program.n - 1 : -1] ** 2
+    return jnp.maximum(equality_reach(program), matvec(squares, by_state))
+
+
+def reaches(program: Program, epsilon: float) -> Reach:
+    """From the controllability Gramians. `epsilon` is the rounding error of the data."""
+    equalities, (stages, width) = program.equalities, program.shape
+    if equalities is None:
+        return Reach(jnp.zeros(0), jnp.zeros(0), jnp.ones(()))
+    easiness, count = ease(program)[:, :-1], width - program.n
+    pinned = add_at(jnp.zeros(stages), equalities.stage, jnp.ones(len(equalities.stage))) > 0
+
+    def step(gramians: Array, stage: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        dynamics, easy, is_pinned = stage
+        spread = jnp.pad(gramians, ((0, 0), (count, 0), (count, 0))) + easy * np.eye(width)
+        after = matmul(matmul(dynamics[:, :-1], spread), dynamics[:, :-1].T)
+        return jnp.where(is_pinned & np.array([False, True])[:, None, None], 0, after), spread
+
+    first, inputs = jnp.zeros((2, program.n, program.n)), (program.dynamics, easiness, pinned)
+    spread = scan_live(step, first, inputs, program.live)[1][equalities.stage]
+    row = equalities.matrix[..., :-1]
+    terms = jnp.sum(abs(row) * jnp.sqrt((abs(spread) * np.eye(width)).sum(-1)), -1) ** 2
+    reach = jnp.maximum(jnp.sum(row * matvec(spread, row), -1), _GRAMIAN_ROUNDING * terms)
+    total, near = jnp.where(reach > 0, reach, jnp.inf).T
+    # Rounding makes any state seem slightly controllable, which stiff springs would exploit.
+    closeness = jnp.where(total < jnp.inf, near / total, 1).min().clip(max=1)
+    stiffening = max(_LEAST_REACH, 1e2 * epsilon**2) / _COMPLIANCE * closeness
+    if any(program.free):
+        total = jnp.where(total < jnp.inf, total, 1e6 * equality_reach(program))
+    return Reach(total, near, jnp.maximum(stiffening, _MOST_STIFFENING))
+
+
 def stiffened_hessian(program: Program, compliance: Float[Array, " equalities"]) -> Array:
     hessian = 2 * program.cost[:, :-1, :-1]
     if program.equalities is None:
@@ -68,6 +124,7 @@ def _sized(
     program: Program, lanes: tuple[Lanes, ...], sizes: Sizes, margins: tuple[PerRow | float, ...]
 ) -> Scaled:
     lanes = tuple(map(lowered, lanes, program.rows, margins, sizes.rows))
-    compliance = 1e-10 * jnp.maximum(sizes.equalities**2 / sizes.cost, equality_reach(program))
-    hessian = stiffened_hessian(program, compliance)
-    return Scaled(program, lanes, sizes.cost, sizes.equalities, compliance, hessian)
+    natural = jnp.minimum(sizes.equalities**2 / sizes.cost, sizes.reach.total)
+    compliance = _COMPLIANCE * jnp.maximum(natural, equality_reach(program))
+    stiffest, hessian = sizes.reach.stiffening * compliance, stiffened_hessian(program, compliance)
+    return Scaled(program, lanes, sizes.cost, sizes.equalities, compliance, stiffest, hessian)

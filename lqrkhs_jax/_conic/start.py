@@ -1,6 +1,7 @@
 """Where the interior-point method starts, and the sizes that it finds there."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,18 @@ from .cones import Stacked
 from .lanes import Lanes
 from .newton import Scaled
 from .program import Iterate, Program, Rows, Unknowns, augmented
-from .scaling import Sizes, ease, equality_reach, equality_size, row_size, scale, stiffened_hessian
+from .scaling import (
+    Reach,
+    Sizes,
+    best_reach,
+    ease,
+    equality_reach,
+    equality_size,
+    reaches,
+    row_size,
+    scale,
+    stiffened_hessian,
+)
 
 _FIRST_GAP = 10
 _COLD_SHARE = 1e-2
@@ -38,13 +50,14 @@ class _Round(NamedTuple):
     again: Bool[Array, ""]
 
 
-def survey(program: Program) -> Survey:
+def survey(program: Program, magnitudes: tuple[Array, ...], epsilon: float) -> Survey:
     """Solves without the rows, and estimates the cost of mending what that violates.
 
-    An unstable plant may run away exponentially, which would say nothing about the sizes at the
-    solution. Springs then pull it back, a hundredfold in each round.
+    An unstable plant or a cheap input may run far beyond the limits and the `magnitudes` of its
+    rows, which would say nothing about the sizes at the solution. Springs then pull it back, a
+    hundredfold in each round.
     """
-    compliance = 1e-6 * equality_reach(program)
+    compliance, reach = 1e-6 * best_reach(program), reaches(program, epsilon)
     hessian, gradient = stiffened_hessian(program, compliance), 2 * program.cost[:, :-1, -1]
     if program.equalities is not None:
         pull = program.equalities.matrix[..., -1] / compliance[:, None]
@@ -52,7 +65,7 @@ def survey(program: Program) -> Survey:
     zero = jnp.zeros(program.shape)
     defects = program.defects(zero, program.dynamics[..., -1])
     if program.losses:
-        w = _minimise_losses(program, hessian, gradient, defects)
+        w = _minimise_losses(program, hessian, gradient, defects, reach)
         curvature = program.add_loss_hessian(jnp.zeros_like(hessian), w)
         # Anchoring the model keeps its minimum at `w` even if the losses alone have none.
         hessian, gradient = hessian + curvature, -matvec(hessian + curvature, w)
@@ -74,17 +87,18 @@ def survey(program: Program) -> Survey:
             spring + 100 * stiffness * weight * (miss > 0)
             for spring, (_, miss, weight) in zip(last.springs, groups, strict=True)
         )
-        runaway = jnp.array([_runs_away(rows, w, miss) for rows, miss, _ in groups], bool).any()
+        fleeing = map(functools.partial(_runs_away, w), program.rows, misses, magnitudes)
+        runaway = jnp.array([*fleeing], bool).any()
         found = Survey(
             w,
-            Sizes(program.magnitude(w) + repair, sizes, equality_size(program, w)),
+            Sizes(program.magnitude(w) + repair, sizes, equality_size(program, w), reach),
             repair,
             jnp.where(last.number == 0, factor.weakest_start > 1e-11, last.survey.determined),
         )
         return _Round(last.number + 1, springs, found, runaway & (stiffness > 0))
 
     slack = tuple(jnp.zeros_like(rows.limit) for rows in program.rows)
-    ones = Sizes(jnp.ones(()), tuple(s[0, ..., 0] for s in slack), compliance)
+    ones = Sizes(jnp.ones(()), tuple(s[0, ..., 0] for s in slack), compliance, reach)
     first = _Round(
         jnp.array(0), slack, Survey(zero, ones, ones.cost, jnp.array(True)), jnp.array(True)
     )
@@ -120,7 +134,13 @@ def is_unique(scaled: Scaled, found: Survey, iterate: Iterate) -> Bool[Array, ""
     if not any(scaled.program.free) or not scaled.lanes:
         return found.determined
     both = jax.tree.map(lambda *pair: jnp.stack(pair), cold(scaled, found), iterate)
-    sweep = lax.map(lambda point: newton.factorise(scaled, point).sweep._replace(stages=None), both)
+
+    def start_of(point: Iterate) -> riccati.Factor:
+        sweep = newton.factorise(scaled, point).sweep
+        assert isinstance(sweep, riccati.Factor)
+        return sweep._replace(stages=None)
+
+    sweep = lax.map(start_of, both)
     before, after = sweep.start.scale
     return found.determined | (sweep.weakest_start[0] > 1e-11) & jnp.all(after <= 1e4 * before)
 
@@ -153,11 +173,13 @@ def _centred(scaled: Scaled, found: Survey, duals: tuple[Array, ...], level: Arr
     return Iterate(found.w, costate, jnp.zeros_like(scaled.compliance), duals, cones)
 
 
-def _minimise_losses(program: Program, hessian: Array, gradient: Array, defects: Array) -> Unknowns:
+def _minimise_losses(
+    program: Program, hessian: Array, gradient: Array, defects: Array, reach: Reach
+) -> Unknowns:
     """Newton's method without the rows, from the solution without the losses."""
     w = riccati.solve(program, riccati.factorise(program, hessian), gradient, defects)[0]
     bare = dataclasses.replace(program, rows=())
-    sizes = _floored(bare, Sizes(bare.magnitude(w), (), equality_size(bare, w)))
+    sizes = _floored(bare, Sizes(bare.magnitude(w), (), equality_size(bare, w), reach))
     scaled = scale(bare, sizes, ())
     first = cold(scaled, Survey(w, sizes, sizes.cost, jnp.array(True)))
     return loop.minimise(scaled, first, loop.Stop(1e-3, 1e-3, jnp.inf, 30)).iterate.w
@@ -187,8 +209,9 @@ def _spring_cost(rows: Rows, spring: Array) -> tuple[Array, Unknowns]:
     return lax.cond(spring.any(), stretched, lambda: slack)
 
 
-def _runs_away(rows: Rows, w: Unknowns, miss: Array) -> Bool[Array, ""]:
+def _runs_away(w: Unknowns, rows: Rows, miss: Array, magnitude: Array) -> Bool[Array, ""]:
     early = abs(matvec(rows.matrix[:2], augmented(w[:2])[:, None])).max((0, 2))
+    early = jnp.where(magnitude > 0, jnp.minimum(early, magnitude), early)
     reference = jnp.maximum(row_size(rows, 0.0), early)
     return jnp.any((miss.max((0, 3)) > _RUNAWAY * reference) & (reference > 0))
 
@@ -213,7 +236,7 @@ def _floored(program: Program, sizes: Sizes) -> Sizes:
     )
     rows = tuple(_positive(jnp.maximum(size, 1e-2 * jnp.sqrt(cost * r))) for size, r in groups)
     floor = 1e-2 * jnp.sqrt(cost * equality_reach(program))
-    return Sizes(cost, rows, jnp.maximum(sizes.equalities, floor))
+    return Sizes(cost, rows, jnp.maximum(sizes.equalities, floor), sizes.reach)
 
 
 def _positive(size: Array) -> Array:

@@ -47,7 +47,7 @@ class Samples(eqx.Module):
 
     ts: Numbers
     values: Numbers
-    kind: str = eqx.field(static=True)
+    kind: Literal["linear", "hold"] = eqx.field(static=True)
 
     def __init__(self, ts: Numbers, values: Numbers, kind: Literal["linear", "hold"] = "linear"):
         if kind not in ("linear", "hold"):
@@ -168,3 +168,21 @@ def domain_of(path: diffrax.AbstractPath) -> Float[Array, " times"]:
     if isinstance(path, _INTERPOLATIONS):
         return jnp.asarray(path.ts, float)
     return jnp.sort(jnp.array([path.t0, path.t1], float))
+
+
+def derived(value: Callable[[Array], Array], sources: list[Signal], t: Array) -> Signal:
+    """A signal that is as constant, and as precise, as its `sources`."""
+    if all(source.is_constant for source in sources):
+        return as_signal("", value(t))
+    dtype = jnp.float32 if max(source.epsilon for source in sources) > 1e-10 else jnp.float64
+    return as_signal("", lambda t: value(t).astype(dtype))
+
+
+def mapped(signal: Signal, fn: Callable[[Array], Array], t: Array) -> Signal:
+    """An affine `fn` of its values. It keeps its kind and its breaks."""
+    if isinstance(samples := signal.source, Samples):
+        values = jax.vmap(lambda value: fn(signal._shaped(value)))(jnp.asarray(samples.values))
+        source = Samples(samples.ts, values, samples.kind)
+    else:
+        source = derived(lambda t: fn(signal(t)), [signal], t).source
+    return dataclasses.replace(signal, source=source, given_shape=signal.shape)

@@ -127,6 +127,12 @@ class Model(eqx.Module):
         """Every jump or kink, declared or found, unsorted and perhaps outside the horizon."""
         return join(self.break_arrays())
 
+    def breaks_of(self, signal: Signal) -> Float[Array, " breaks"]:
+        """Those that `signal` may have."""
+        found = self.found.times if self.found and signal.name in self.found.names else None
+        shared = self.breaks if isinstance(signal.source, Captured) else None
+        return join(jax.tree.leaves((found, signal.breaks, shared)))
+
     def break_arrays(self) -> list[Array]:
         declared = self.breaks, [signal.breaks for signal in signals_in(self)]
         return jax.tree.leaves((self.found and self.found.times, declared))

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from .._conic import start
 from .._conic.implicit import Optimum
 from .._conic.program import Iterate, Program
 from .._kernel.anchor import Anchor, as_anchor, resolved, state_weight
@@ -19,9 +18,10 @@ from .._model.faults import Checks
 from .._model.signals import Numbers
 from .._model.standard import Model
 from .._results import RESULTS, first_of
+from .._tightening.audit import Trajectory
 from .._tightening.base import AbstractTightening, Outcome, Request
 from . import cone, covering, norm, rows
-from .base import AbstractAtKnots, Transcription, closed, complete, for_solving, row_duals
+from .base import AbstractAtKnots, Transcription, closed, complete, for_solving, row_duals, surveyed
 from .optimise import optimise
 from .pointwise import Pointwise
 from .rows import Tightened
@@ -114,17 +114,24 @@ class Ball(AbstractAtKnots):
             return Pointwise().attempt(model, request, previous)
         plain = self.transcribe(model, request.knots)
         squares = self._squares(model, plain)
-        found = start.survey(for_solving(model, request, plain.stages))
+        found = surveyed(model, for_solving(model, request, plain.stages))
         evident = rows.evident_conflict(model, found.sizes)
         program = for_solving(model, request, cone.with_cone(plain, squares), cone.FREE)
         found = cone.with_cone_start(found, squares, plain.etas)
-        outcome = optimise(model, request, program, found, evident.found | ~plain.resolved)
-        outcome = self.with_cost(model, plain, program, outcome)
 
-        safe, excess = self._audit(model, plain, squares, outcome.optimum)
+        def radius(optimum: Optimum) -> Array:
+            """The norm itself, which z bounds only up to the solver's error."""
+            w = optimum.iterate.w
+            return squares.norm(w[:, : model.plant.n], self.states(model, w))
+
+        def trajectory(optimum: Optimum) -> Trajectory:
+            return self.trajectory(model, plain, optimum, radius(optimum))
+
+        doomed = evident.found | ~plain.resolved
+        outcome, feasible, _ = optimise(model, request, program, found, trajectory, doomed)
+        excess = self._excess(model, plain, outcome.optimum, radius(outcome.optimum))
         result = outcome.result
-        too_tight = (result == RESULTS.infeasible) | (result == RESULTS.successful) & ~safe
-        too_tight |= (result == RESULTS.stalled) & ~safe
+        too_tight = ~jnp.asarray(plain.resolved) | (result == RESULTS.stalled) & ~feasible
         # The kernel of an unstable plant may overflow although every stage is finite.
         overflows = ~jnp.isfinite(squares.response.sum() + sum(eta.sum() for eta in plain.etas))
         overflows &= jnp.isfinite(plain.stages.dynamics.sum())
@@ -136,27 +143,21 @@ class Ball(AbstractAtKnots):
         )
         return outcome._replace(result=result, gap=outcome.gap + excess, conflict=evident)
 
-    def _audit(
-        self, model: Model, plain: Transcription, squares: norm.Squares, optimum: Optimum
-    ) -> tuple[Bool[Array, ""], Float[Array, ""]]:
-        """Whether the hard rows hold, and a bound on the relative cost of their margins."""
-        # The rows are checked with the norm itself, which z bounds only up to the solver's error.
+    def _excess(
+        self, model: Model, plain: Transcription, optimum: Optimum, radius: Array
+    ) -> Float[Array, ""]:
+        """A bound on the relative cost of the margins."""
         iterate, cost, sizes, _ = optimum
-        v, x = iterate.w[:, : model.plant.n], self.states(model, iterate.w)
-        w, radius = jnp.concatenate([v, x], axis=1), squares.norm(v, x)
         bare = {b.index: rows.at_knots(model, b, plain.knots, model.plant.n) for b in model.bounds}
         bare = {i: row._replace(length=plain.tightened[i].length) for i, row in bare.items()}
-        safe, spent = jnp.array(True), jnp.zeros(())
-        groups = plain.stages.rows, rows.stacked(model, bare)[0], plain.etas
+        spent, groups = jnp.zeros(()), (plain.stages.rows, rows.stacked(model, bare)[0], plain.etas)
         duals = row_duals(iterate, optimum)
         for group, relaxed, eta, dual, size in zip(*groups, duals, sizes.rows, strict=False):
-            slack, active = group.slack(w)[:, 0, :, 0] - eta * radius, group.active[:, 0]
-            if group.penalty is None:
-                safe &= jnp.all(~active | (slack >= -model.tolerance / 2 * size))
             # Without the tightening this is a relaxation. By convexity it saves at most its work.
             tightening = eta * radius + (group.limit - relaxed.limit)[:, 0, :, 0]
-            spent += jnp.sum(active * dual * jnp.where(relaxed.active[:, 0], tightening, size))
-        return safe, spent / jnp.maximum(abs(cost) - spent, 1e-2 * sizes.cost)
+            work = dual * jnp.where(relaxed.active[:, 0], tightening, size)
+            spent += jnp.sum(group.active[:, 0] * work)
+        return spent / jnp.maximum(abs(cost) - spent, 1e-2 * sizes.cost)
 
     def _centres(self, model: Model) -> tuple[Array | None, ...]:
         centres = self.centres

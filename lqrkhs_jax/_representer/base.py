@@ -13,16 +13,21 @@ from .. import _mesh
 from .._conic.implicit import Optimum
 from .._conic.lanes import unpack
 from .._conic.program import Iterate, Program, Unknowns, augmented
+from .._conic.scaling import row_size
+from .._conic.start import Survey, survey
 from .._device import on_cpu
 from .._kernel.anchor import Anchor
 from .._kernel.triples import Triple
-from .._linalg import matvec, transpose
-from .._loops import padded_length
+from .._linalg import Root, matvec, transpose
+from .._loops import padded_length, zeros_of
 from .._mesh import Knots
 from .._model.standard import Limits, Model, Plant
-from .._results import RESULTS
-from .._tightening.assembly import Stages, assemble, barrier, event_cost, event_forces
+from .._results import RESULTS, is_among
+from .._tightening.assembly import Stages, assemble, barrier, event_forces
+from .._tightening.audit import HardRows, Trajectory
 from .._tightening.base import AbstractTightening, Loads, Outcome, PerBound, Request
+from .._tightening.coincidence import Slides
+from .._tightening.magnitudes import at_start
 from . import rows, stages
 from .rows import Tightened
 
@@ -39,7 +44,7 @@ class Transcription(NamedTuple):
 
     knots: Knots
     triples: Triple
-    roots: stages.Root
+    roots: Root
     stages: Stages
     tightened: dict[int, Tightened]
     etas: tuple[Float[Array, "stages rows"], ...]  # for each group of `stages.rows`
@@ -122,12 +127,11 @@ class AbstractAtKnots(AbstractTightening):
         def unsettled(state: tuple[Array, Outcome]) -> Array:
             index, result = state[0], state[1].result
             final = (RESULTS.infeasible, RESULTS.invalid_input, RESULTS.not_unique)
-            done = jnp.array([result == each for each in final]).any()
+            done = is_among(result, final)
             done |= (result == RESULTS.successful) & (request.smoothing is None)
             return (index == 0) | (index == 1) & ~done
 
-        shapes = on_mesh.eval_shape(unknown, unknown)
-        blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+        blank = zeros_of(on_mesh.eval_shape(unknown, unknown))
         return lax.while_loop(unsettled, step, (jnp.array(0), blank))[1]
 
     def path(
@@ -157,17 +161,30 @@ class AbstractAtKnots(AbstractTightening):
         """C, for the rows that hold at a knot, and zero for any others."""
         return rows.output(model, bound, knots)
 
-    def with_cost(
-        self, model: Model, plain: Transcription, program: Program, outcome: Outcome
-    ) -> Outcome:
-        """Recomputes the cost. In the stages' quadratics, a close fit to large values cancels."""
-        optimum, w = outcome.optimum, outcome.optimum.iterate.w
-        x = self.states(model, w)
-        own = augmented(jnp.concatenate([w[:, : self.plant(model).n], x], axis=1))
-        cost = jnp.sum(own * matvec(plain.stages.cost, own)) + event_cost(model, plain.knots, x)
-        if any(bound.penalty is not None for bound in model.bounds):
-            cost += optimum.cost - program.quadratic(w) - program.loss(w)
-        return outcome._replace(optimum=optimum._replace(cost=cost))
+    def trajectory(
+        self, model: Model, plain: Transcription, optimum: Optimum, norm: Array | float = 0.0
+    ) -> Trajectory:
+        """For the audit. The hard rows are judged with the margins η × `norm`."""
+        w, parts, n = optimum.iterate.w, plain.stages, model.plant.n
+        v, x = w[:, : self.plant(model).n], self.states(model, w)
+        own = jnp.concatenate([v, x], axis=1)
+        # The returned input comes from the costate, which rounding may part from v.
+        costate = matvec(plain.roots.dual, v)
+        push, coasting = matvec(plain.triples.W, costate), augmented(jnp.concatenate([0 * v, x], 1))
+        ends = matvec(parts.dynamics, coasting) + push[:, :n]
+        cost = stages.coasting_cost(model, plain.knots, parts.cost, x) + jnp.sum(costate * push)
+        assert parts.ends is not None
+        inputs = matvec(parts.ends, augmented(own)[:, None])
+        inputs = jnp.where(jnp.diff(plain.knots)[:, None, None] > 0, inputs, 0)
+        peaks = jnp.concatenate([jnp.maximum(abs(x), abs(ends)).max(0), abs(inputs).max((0, 1))])
+        if not parts.rows or parts.rows[0].penalty is not None:
+            return Trajectory(x, ends, peaks, cost, None)
+        group, masses = parts.rows[0], row_duals(optimum.iterate, optimum)[0][:, None]
+        slack = group.slack(own)[..., 0] - plain.etas[0][:, None] * norm
+        broken = jnp.where(group.active, jnp.maximum(-slack, 0), 0)
+        sizes = row_size(group, group.values(own)), row_size(group, 0.0)
+        hard = HardRows(rows.weights(model)[0], *sizes, broken, broken, masses)
+        return Trajectory(x, ends, peaks, cost, hard)
 
 
 def closed(knots: Knots) -> Knots:
@@ -181,7 +198,11 @@ def complete(
     weights = barrier(knots, smoothing) if model.bounds else None
     if weights is not None:
         weights = jnp.where(jnp.diff(knots) > 0, weights, weights.sum() / _mesh.count(knots))
-    return dataclasses.replace(assemble(model, knots, parts, free), barrier=weights)
+    program, slides = (
+        assemble(model, knots, parts, free),
+        Slides(model, knots, parts._replace(rows=())),
+    )
+    return dataclasses.replace(program, barrier=weights, slides=slides)
 
 
 def for_solving(
@@ -189,8 +210,14 @@ def for_solving(
 ) -> Program:
     """The same program, without what only derivatives need, and skipping its padding."""
     knots = request.knots
-    program = complete(model, knots, parts._replace(ends=None), request.smoothing, free)
-    return dataclasses.replace(program, live=_mesh.live(knots, _CLOSING) if on_cpu() else None)
+    program = complete(model, knots, parts, request.smoothing, free)
+    live = _mesh.live(knots, _CLOSING) if on_cpu() else None
+    return dataclasses.replace(program, live=live, slides=None)
+
+
+def surveyed(model: Model, program: Program) -> Survey:
+    magnitudes = tuple(matvec(weights, at_start(model)) for weights in rows.weights(model))
+    return survey(program, magnitudes, model.epsilon)
 
 
 def row_duals(iterate: Iterate, optimum: Optimum) -> list[Float[Array, "stages rows"]]:

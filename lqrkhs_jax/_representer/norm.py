@@ -11,11 +11,10 @@ from .._conic.program import augmented
 from .._kernel.anchor import Anchor
 from .._kernel.flows import flows
 from .._kernel.triples import Triple, propagate
-from .._linalg import matvec, safe_sqrt, symmetric, transpose
+from .._linalg import matvec, root, safe_sqrt, symmetric, transpose
 from .._model.signals import as_signal
 from .._model.standard import Model, Plant
 from .base import Transcription
-from .stages import root
 
 _NOISE = 1e-14
 

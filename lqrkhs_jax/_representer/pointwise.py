@@ -1,22 +1,25 @@
 """The relaxation that imposes bounds at the knots alone."""
 
-from collections.abc import Callable
+import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._conic import start
 from .._conic.program import Program, Unknowns
 from .._linalg import matvec
-from .._loops import select
+from .._loops import select, zeros_of
 from .._mesh import Knots
-from .._model.signals import Signal, as_signal
+from .._model.signals import Signal, derived
 from .._model.standard import Limits, Model, Plant, signals_in
+from .._results import RESULTS, is_among
+from .._tightening import proof
 from .._tightening.base import Outcome, Request
 from . import rows
-from .base import AbstractAtKnots, closed, complete, for_solving, row_duals
-from .optimise import optimise
+from .base import AbstractAtKnots, closed, complete, for_solving, row_duals, surveyed
+from .optimise import CEILING, optimise
 from .rows import Tightened
 
 _GAUSS = 16
@@ -51,7 +54,7 @@ class Pointwise(AbstractAtKnots):
                 whole = jnp.concatenate([signal(t), *blocks])
                 return jnp.pad(whole, ((0, 0), (0, columns))) if columns else whole
 
-            return _derived(value, [signal, *signals_in([block for _, block in below])], model.t0)
+            return derived(value, [signal, *signals_in([block for _, block in below])], model.t0)
 
         A, B = extended(plant.A, "C", extra), extended(plant.B, "D")
         assert A is not None and B is not None
@@ -78,12 +81,39 @@ class Pointwise(AbstractAtKnots):
         return complete(model, plain.knots, plain.stages, smoothing)
 
     def attempt(self, model: Model, request: Request, previous: Float[Array, ""]) -> Outcome:
+        if not model.bounds:
+            return self._attempt(model, request, previous, jnp.array(False))
+
+        @jax.jit
+        def once(proving: Array) -> Outcome:
+            return self._attempt(proof.effort_only(model, proving), request, previous, proving)
+
+        def step(state: tuple[Array, Outcome]) -> tuple[Array, Outcome]:
+            index, last = state
+            outcome = once(index > 0)
+            kept = select((index == 0) | (outcome.result == RESULTS.infeasible), outcome, last)
+            return index + 1, kept._replace(steps=last.steps + outcome.steps)
+
+        def needs_proof(state: tuple[Array, Outcome]) -> Array:
+            index, result = state[0], state[1].result
+            failed = is_among(result, (RESULTS.mesh_too_coarse, RESULTS.stalled))
+            return (index == 0) | (index == 1) & failed
+
+        first = jnp.array(0), zeros_of(once.eval_shape(jnp.array(0) > 0))
+        return lax.while_loop(needs_proof, step, first)[1]
+
+    def _attempt(self, model: Model, request: Request, previous: Array, proving: Array) -> Outcome:
         plain = self.transcribe(model, request.knots)
         program = for_solving(model, request, plain.stages)
-        found = start.survey(program)
+        found = surveyed(model, program)
         evident = rows.evident_conflict(model, found.sizes)
-        outcome = optimise(model, request, program, found, evident.found)
-        outcome = self.with_cost(model, plain, program, outcome)
+        trajectory = functools.partial(self.trajectory, model, plain)
+        ceiling = jnp.where(proving, proof.CEILING, CEILING)
+        outcome, _, proved = optimise(
+            model, request, program, found, trajectory, evident.found, ceiling
+        )
+        proved = (evident.found | proved & (proving | (not model.bounds))) & request.valid
+        outcome = outcome._replace(result=RESULTS.where(proved, RESULTS.infeasible, outcome.result))
         iterate, cost, sizes, _ = optimum = outcome.optimum
         duals = row_duals(iterate, optimum)
         ray = rows.conflict_of_ray(model, plain.knots, duals, iterate.prices, sizes)
@@ -144,11 +174,3 @@ def _averaged(
     ceilings = {sign: ceiling(sign, limit) for sign, limit in rows.sides(bound).items()}
     matrix = jnp.where(chosen[..., None], mean, point.matrix)
     return Tightened(matrix, point.eta, ceilings, covered * widths)
-
-
-def _derived(value: Callable[[Array], Array], sources: list[Signal], t: Array) -> Signal:
-    """A signal that is as constant, and as precise, as its `sources`."""
-    if all(source.is_constant for source in sources):
-        return as_signal("", value(t))
-    dtype = jnp.float32 if max(source.epsilon for source in sources) > 1e-10 else jnp.float64
-    return as_signal("", lambda t: value(t).astype(dtype))

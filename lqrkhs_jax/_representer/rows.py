@@ -14,6 +14,7 @@ from .._mesh import Knots, resolution
 from .._model.signals import Signal
 from .._model.standard import Limits, Model
 from .._tightening import conflict
+from .._tightening.magnitudes import weights_of
 from .._tightening.rows import groups
 
 
@@ -110,6 +111,14 @@ def stacked(
 
     pairs = [group_rows(group.bounds) for group in groups(model)]
     return tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs)
+
+
+def weights(model: Model) -> list[Float[Array, "rows n+m"]]:
+    """|C| beside |D|, for the stacked rows of each group."""
+    return [
+        jnp.concatenate([weights_of(model, bound) for bound in group.bounds for _ in sides(bound)])
+        for group in groups(model)
+    ]
 
 
 def unstacked(model: Model, arrays: list[Array]) -> dict[int, dict[int, Array]]:

@@ -4,56 +4,27 @@ Across an interval the state goes from x to F x + f + L v, where L Lᵀ = W. The
 costs xᵀ H x − 2 gᵀ x + c + vᵀ v, and ends with a costate λ for which Lᵀ λ = v.
 """
 
-from typing import NamedTuple
+import dataclasses
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float
 
 from .. import _mesh
+from .._conic.program import augmented
 from .._kernel.flows import flows, path_between
 from .._kernel.hamiltonian import coefficients, hamiltonian, input_map, inside
 from .._kernel.triples import Triple
-from .._linalg import SMALL, matmul, matvec, spectral_radius, transpose
+from .._linalg import Root, matmul, matvec, root, spectral_radius, transpose
+from .._loops import either
 from .._mesh import Knots
+from .._model.signals import as_signal, derived, mapped
 from .._model.standard import Model, Plant
 from .._tightening.assembly import Stages
 
-# A pivot this far below the entry it started from is what rounding leaves of a zero.
-_ROUNDING = 3e-14
 _PROBES = 32
-
-
-class Root(NamedTuple):
-    """L Lᵀ = W, W dual = L and Lᵀ dual = I, but for the columns of zeros that a low rank leaves."""
-
-    L: Float[Array, "N n n"]
-    dual: Float[Array, "N n n"]
-
-
-def root(W: Float[Array, "N n n"]) -> Root:
-    """Cholesky's factor. Pivots are chosen relative to the diagonal, so units do not matter."""
-    n = W.shape[-1]
-    identity = np.eye(n)
-    diagonal = lax.stop_gradient((W * identity).sum(-1))
-    # Favouring earlier states breaks the ties of a symmetric plant, which rounding must not settle.
-    favour = 1.07 ** -np.arange(n) / jnp.where(diagonal > 1e-290, diagonal, jnp.inf)
-
-    def step(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Root]:
-        rest, basis = state
-        scores = lax.stop_gradient((rest * identity).sum(-1)) * favour
-        chosen = jnp.argmax(scores, axis=-1)[:, None] == np.arange(n)
-        column, direction = ((part * chosen[:, None]).sum(-1) for part in state)
-        kept = scores.max(-1, keepdims=True) > _ROUNDING
-        scale = kept / jnp.sqrt(jnp.where(kept, (column * chosen).sum(-1, keepdims=True), 1))
-        column, direction = scale * column, scale * direction
-        rest -= column[:, :, None] * column[:, None]
-        return (rest, basis - direction[:, :, None] * column[:, None]), Root(column, direction)
-
-    first = W, jnp.broadcast_to(identity, W.shape)
-    columns = lax.scan(step, first, length=n, unroll=n <= SMALL // 2)[1]
-    return Root(*(jnp.moveaxis(part, 0, -1) for part in columns))
+_CANCELLED = 1e-4
+"""The share of its terms below which a sum has lost too many digits."""
 
 
 def between(plant: Plant, knots: Knots) -> tuple[Triple, Root]:
@@ -82,6 +53,33 @@ def exact_stages(model: Model, plant: Plant, knots: Knots, triples: Triple, root
     t = inside(edges, edges[:, :1], edges[:, 1:], model.epsilon)
     ends = matmul(input_map(plant, t), jnp.stack([first, last], axis=1))
     return Stages(jnp.concatenate([roots.L, F, f], axis=-1), cost, (), ends)
+
+
+def coasting_cost(
+    model: Model, knots: Knots, costs: Float[Array, "stages width+1 width+1"], x: Array
+) -> Float[Array, ""]:
+    """That of the stages from the states `x`, with v = 0."""
+    plant, n = model.plant, model.plant.n
+    terms = augmented(x)[:, None] * costs[:, -n - 1 :, -n - 1 :] * augmented(x)[..., None]
+    if plant.reference is None or plant.Q is None:
+        return terms.sum()
+    centre, reference = plant.reference((model.t0 + model.t1) / 2), plant.reference
+
+    def about_centre() -> Array:
+        """A close fit to a distant reference cancels, unless the states are counted from it."""
+        drift = plant.drift or as_signal("", jnp.zeros(n))
+        if plant.A.is_constant:
+            drift = mapped(drift, lambda value: value + matvec(plant.A.value, centre), model.t0)
+        else:
+            parts = drift, plant.A
+            drift = derived(lambda t: parts[0](t) + matvec(parts[1](t), centre), [*parts], model.t0)
+        near = mapped(reference, lambda value: value - centre, model.t0)
+        moved = dataclasses.replace(plant, drift=drift, reference=near)
+        triples, y = flows(moved, knots[:-1], knots[1:]), x - centre
+        assert triples.H is not None and triples.g is not None and triples.c is not None
+        return jnp.sum(y * (matvec(triples.H, y) - 2 * triples.g[..., 0])) + triples.c.sum()
+
+    return either(_CANCELLED * abs(terms).sum() > terms.sum(), about_centre, terms.sum)
 
 
 def path(

@@ -10,15 +10,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from .._conic.program import Points, Program, Rows, Smooth, Unknowns, augmented
 from .._contraction import einsum
 from .._linalg import matmul, matvec, transpose
 from .._loops import add_at
-from .._mesh import Knots, knot_at, resolution
-from .._model.faults import is_semidefinite
+from .._mesh import Knots, knot_at
 from .._model.observations import weighted
 from .._model.standard import Convex, Model, Observations
 
@@ -26,8 +24,8 @@ from .._model.standard import Convex, Model, Observations
 class Stages(NamedTuple):
     """One stage for each interval, in the unknowns (v, state), where the state starts with x.
 
-    `ends` gives the input just inside each end of the interval. Only derivatives need it. Any
-    further states start at zero, or are free where `free` says so.
+    `ends` gives the input just inside each end of the interval. Any further states start at zero,
+    or are free where `free` says so.
     """
 
     dynamics: Float[Array, "stages states width+1"]
@@ -83,9 +81,9 @@ def knot_states(model: Model, stages: Stages, w: Unknowns) -> Float[Array, "stag
     return jnp.concatenate([w[:1, -states:][:, :n], matvec(stages.dynamics[:, :n], augmented(w))])
 
 
-def event_cost(model: Model, knots: Knots, x: Float[Array, "stages+1 n"]) -> Float[Array, ""]:
-    """The targets and losses, from the states at the knots."""
-    return sum((price(x[knot_at(model, knots, t)]) for t, price in _events(model)), jnp.zeros(()))
+def event_cost(model: Model, state_at: Callable[[Array], Array]) -> Float[Array, ""]:
+    """That of the targets and losses."""
+    return sum((price(state_at(t)) for t, price in _events(model)), jnp.zeros(()))
 
 
 def event_forces(
@@ -117,12 +115,6 @@ def _events(model: Model) -> list[tuple[Array, Callable[[Array], Array]]]:
     return [(jnp.ravel(e.t), functools.partial(fn, e)) for fn, items in kinds for e in items]
 
 
-def is_convex(model: Model, program: Program, w: Unknowns) -> Bool[Array, ""]:
-    """Whether the losses are, at `w`."""
-    curvatures = [jnp.nan_to_num(loss.curvatures(w)) for loss in program.losses]
-    return jnp.array([is_semidefinite(c, model).all() for c in curvatures], bool).all()
-
-
 def pin_prices(model: Model, prices: Float[Array, " equalities"]) -> list[Array]:
     """Each waypoint's part, shaped like its value."""
     shapes = [pin.value.shape for pin in model.pins]
@@ -137,15 +129,7 @@ def _state_at(model: Model, knots: Knots, stages: Stages, t: Float[Array, " time
     stage, is_later = jnp.maximum(knot - 1, 0), knot > 0
     first = np.eye(plant.n, columns, columns - 1 - states)
     x = jnp.where(is_later[:, None, None], stages.dynamics[stage, : plant.n], first)
-    if stages.ends is None:
-        return Points(stage, x)
-    # Times that share a knot cannot all move it. The others slide along the trajectory.
-    slide = t - knots[knot]
-    inside = t + jnp.where(is_later, -2, 2) * resolution(model)
-    slope = matmul(plant.A(inside), x) + matmul(plant.B(inside), stages.ends[stage, 1 * is_later])
-    if plant.drift is not None:
-        slope = _plus_constant(slope, plant.drift(inside))
-    return Points(stage, x + (slide - lax.stop_gradient(slide))[:, None, None] * slope)
+    return Points(stage, x)
 
 
 def _plus_constant(matrix: Float[Array, "... width+1"], constant: Float[Array, "..."]) -> Array:

@@ -18,19 +18,25 @@ from .._conic import loop, start
 from .._conic.implicit import Optimum
 from .._conic.lanes import PerRow, unpack
 from .._conic.loop import PAUSE, Run, Status
-from .._conic.newton import Scaled
+from .._conic.newton import Scaled, Totals
 from .._conic.program import Iterate, Program, Rows
 from .._conic.scaling import Sizes, equality_size, rescaled, row_size, scale
 from .._device import on_cpu
+from .._linalg import matvec
 from .._loops import map_stages, select
 from .._mesh import Knots
 from .._model.standard import Model
-from . import conflict, flows, warm
-from .assembly import assemble, barrier, event_cost, event_forces, is_convex, knot_states
+from . import conflict, flows, proof, warm
+from .assembly import assemble, barrier, event_forces, knot_states
+from .audit import HardRows, Trajectory, allowed_error, audit
 from .base import Request
+from .convexity import is_convex
+from .demands import Demands, demanded, dual_of, no_demands, within_audit
 from .inspection import Report, RowReport, inspect
+from .magnitudes import at_start, weights_of
 from .margins import NEGLIGIBLE, Margin, in_coefficients, leeways, raised
 from .probes import probe
+from .rows import groups
 from .stationarity import Point, Slack
 from .transcription import coverage, transcribe
 from .verdict import Verdict, judge
@@ -43,8 +49,10 @@ class Attempt(NamedTuple):
     verdict: Verdict
     status: Int[Array, ""]
     steps: Int[Array, ""]
-    gap: Float[Array, ""]  # of the interior-point method, in units of cost
+    gap: Float[Array, ""]  # to the optimum on this mesh, in units of cost
     feasible: Bool[Array, ""]
+    lower_bound: Float[Array, ""]  # on the true optimum, if relaxed
+    proved: Bool[Array, ""]  # infeasible, if relaxed and the input alone has a cost
     unique: Bool[Array, ""]
     valid: Bool[Array, ""]  # whether the data are finite, and the losses convex
     state: warm.State
@@ -58,11 +66,13 @@ class _Phase(NamedTuple):
     number: Int[Array, ""]
     paused: Iterate
     sizes: Sizes
+    demands: Demands
     margins: tuple[Margin, ...]
     lowerings: tuple[PerRow, ...]  # the margins in coefficients
     state: warm.State
     optimum: Optimum
     verdict: Verdict
+    totals: Totals
     status: Int[Array, ""]
     steps: Int[Array, ""]
     gap: Float[Array, ""]
@@ -82,12 +92,15 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
     program = dataclasses.replace(
         assemble(model, knots, stages), coupled=~jnp.asarray(relaxed), barrier=weights, live=live
     )
-    found = start.survey(program)
+    row_weights = [jnp.concatenate([weights_of(model, b) for b in g.bounds]) for g in groups(model)]
+    magnitudes = tuple(map(functools.partial(matvec, x=at_start(model)), row_weights))
+    found = start.survey(program, magnitudes, model.epsilon)
     evident = conflict.evident(model, found.sizes)
     finite = program.is_finite
     natural = _natural_sizes(program, found)
     bare = tuple(Margin(*[jnp.zeros(rows.active.shape)] * 2) for rows in program.rows)
     refinable = False if goal is None else goal < jnp.inf
+    rtol = allowed_error(request)
     eased = leeways(program, found.sizes, tolerance)
 
     def lowered(margins: tuple[Margin, ...], sizes: Sizes) -> tuple[PerRow, ...]:
@@ -99,11 +112,11 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
     def phase(last: _Phase) -> _Phase:
         first, total = last.number == 0, last.lowerings
         scaled = rescaled(cold, last.sizes, total)
-        final_gap = jnp.minimum(1e-7, request.rtol / 100)
+        final_gap = jnp.minimum(1e-7, request.rtol / 100) * last.demands.gap
         stop = loop.Stop(
             gap=jnp.where(relaxed, request.rtol / 10, jnp.where(first, PAUSE, final_gap)),
             infeasibility=jnp.where(relaxed, 1e-6, jnp.where(first, PAUSE, tolerance / 10)),
-            ceiling=jnp.where(relaxed, 1e7, jnp.where(refinable, 1e2, 1e4)),
+            ceiling=jnp.where(relaxed, proof.CEILING, jnp.where(refinable, 1e2, 1e4)),
             steps=jnp.where(evident.found | ~finite, 0, request.max_steps - last.steps),
         )
         run = loop.minimise(scaled, last.paused, stop)
@@ -119,11 +132,19 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
         judged = jnp.asarray(relaxed) | (request.most is not None)
         report = inspect(model, intervals, covers, misfits, point, live, relaxed, judged)
 
-        sizes = _sizes(scaled, run, report, natural)
+        hard = _hard_rows(program.rows[0], report.rows[0], duals[0], row_weights[0])
+        peaks = jnp.concatenate([report.state_size.max(0), report.input_size.max(0)])
+        starts = flows.first_states(model.plant, iterate.w)
+        trajectory = Trajectory(starts, report.ends, peaks, report.cost.sum(), hard)
+        audited = audit(model, knots, trajectory, dual_of(model, scaled, run, found.sizes), rtol)
+
+        sizes = within_audit(_sizes(scaled, run, report, natural), audited)
         dips = [
             _dips(*row) / tolerance
             for row in zip(program.rows, report.rows, sizes.rows, strict=True)
         ]
+        demands, wanting = demanded(last.demands, audited, scaled, run, rtol, ~first)
+        sizes = demands.applied(sizes)
         # A row that has dwindled has no room for the margins of the trajectory that it was.
         afresh = [
             first | (4 * new < old) for new, old in zip(sizes.rows, last.sizes.rows, strict=True)
@@ -143,36 +164,59 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
 
         # At the pause the margins are yet to be paid for.
         priced, held = select(first, (margins, lowerings), (last.margins, total))
-        events = event_cost(model, knots, x)
         verdict = judge(
-            model, knots, intervals, scaled, run, report, duals, priced, held, dips, events, kicks
+            model,
+            knots,
+            intervals,
+            scaled,
+            run,
+            report,
+            duals,
+            priced,
+            held,
+            dips,
+            kicks,
+            audited.scale,
         )
         safe, resolved = verdict.dips.max() <= 1, verdict.unresolved.max() <= 1
         exact = run.totals.infeasibility <= tolerance / 2
         coarse = verdict.unresolved.max() > jnp.where(first, 30, 1)
         if goal is not None:
             coarse |= verdict.errors.sum() > goal * verdict.yardstick + 3 * gap
-        done = ~converged | relaxed | ~first & safe | coarse & (~first | refinable)
-        return _Phase(
+        kept = safe & audited.feasible
+        done = ~converged | relaxed | ~first & kept & ~wanting | coarse & (~first | refinable)
+        # No finer mesh would mend the waypoints or the dynamics.
+        lost = converged & safe & resolved & ~first & ~relaxed & ~audited.feasible
+        status = jnp.where(converged, int(Status.CONVERGED), run.status)
+        this = _Phase(
             last.number + 1,
             select(first, iterate, last.paused),
             sizes,
+            demands,
             margins,
             lowerings,
             select(first, warm.remember(knots, scaled, run), last.state),
-            Optimum(iterate, verdict.cost, last.sizes, total),
+            Optimum(iterate, audited.cost, last.sizes, total),
             verdict,
-            jnp.where(converged, int(Status.CONVERGED), run.status),
+            run.totals,
+            jnp.where(lost, int(Status.STALLED), status),
             last.steps + run.steps,
-            gap,
-            converged & safe & resolved & exact & ~first,
+            jnp.where(first, gap, audited.error),
+            converged & kept & resolved & exact & ~first,
             done & ~jammed,
         )
+        # Higher demands that cannot be met leave the answer before them.
+        earlier = last._replace(steps=this.steps, done=jnp.array(True))
+        return select(last.feasible & ~converged, earlier, this)
 
     iterate = warm.resume(request.warm_start, knots, cold, found)
     first = _first_phase(knots, Optimum(iterate, jnp.zeros(()), found.sizes, unlowered), bare)
     last = lax.while_loop(lambda p: ~p.done & (p.number < _MOST_PHASES), phase, first)
-    optimum = last.optimum
+    optimum, verdict, totals = last.optimum, last.verdict, last.totals
+    ray = proof.of_iterate(totals._replace(lagrangian=verdict.lagrangian), verdict.saving)
+    proved = proof.is_proof(ray, found.sizes.cost + totals.magnitude, found.sizes)
+    trusted = verdict.unresolved.max() <= 1e2
+    bound = verdict.lagrangian - verdict.saving - totals.imbalance
     return Attempt(
         optimum,
         last.verdict,
@@ -180,6 +224,8 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
         last.steps,
         last.gap,
         last.feasible,
+        jnp.where(trusted & (last.status != Status.DIVERGED), bound, -jnp.inf),
+        trusted & proved,
         start.is_unique(rescaled(cold, optimum.sizes, optimum.margins), found, optimum.iterate),
         finite & is_convex(model, program, optimum.iterate.w),
         last.state,
@@ -190,10 +236,11 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
 
 def _first_phase(knots: Knots, guess: Optimum, margins: tuple[Margin, ...]) -> _Phase:
     zero, no, count, each = jnp.zeros(()), jnp.array(False), jnp.array(0), jnp.zeros(len(knots) - 1)
-    start = guess.iterate, guess.sizes, margins, guess.margins
+    start = guess.iterate, guess.sizes, no_demands(guess.sizes), margins, guess.margins
     state = warm.State(knots, tuple(map(jnp.zeros_like, guess.margins)), zero)
-    verdict = Verdict(zero, zero, each, each, each, zero, no)
-    return _Phase(count, *start, state, guess, verdict, count, count, zero, no, no)
+    verdict = Verdict(zero, each, each, each, zero, zero)
+    totals = Totals(*[zero] * len(Totals._fields))
+    return _Phase(count, *start, state, guess, verdict, totals, count, count, zero, no, no)
 
 
 def _slack(
@@ -224,7 +271,16 @@ def _sizes(scaled: Scaled, run: Run, report: Report, first: Sizes) -> Sizes:
     rows = tuple(map(of, scaled.program.rows, report.rows, first.rows))
     own = equality_size(scaled.program, run.iterate.w)
     equalities = jnp.where(own < 1e-4 * first.equalities, 1e-2 * first.equalities, own)
-    return Sizes(jnp.maximum(run.totals.magnitude, 1e-3 * first.cost), rows, equalities)
+    cost = jnp.maximum(run.totals.magnitude, 1e-3 * first.cost)
+    return Sizes(cost, rows, equalities, first.reach)
+
+
+def _hard_rows(rows: Rows, report: RowReport, duals: PerRow, weights: Array) -> HardRows | None:
+    if rows.penalty is not None:
+        return None
+    broken, may_break = (jnp.where(rows.active, x, 0) for x in (report.nearest, report.dip))
+    sizes = report.size.max(0), row_size(rows, 0.0)
+    return HardRows(weights, *sizes, jnp.maximum(broken, 0), may_break, duals.sum(-1))
 
 
 def _dips(rows: Rows, report: RowReport, size: Array) -> PerRow:

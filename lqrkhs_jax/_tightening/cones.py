@@ -17,6 +17,7 @@ from .._model.standard import Model
 from . import flows, polynomials
 from .assembly import assemble, barrier
 from .base import AbstractTightening, Outcome, PerBound, Request
+from .coincidence import Slides
 from .rows import groups
 from .search import search
 from .transcription import differentiable_stages
@@ -35,7 +36,8 @@ class Cones(AbstractTightening):
         stages = differentiable_stages(model, flows.between(model, knots, None))
         program = assemble(model, knots, stages)
         live = unvmap_max(_mesh.live(knots)) if on_cpu() else None
-        return dataclasses.replace(program, barrier=barrier(knots, smoothing), live=live)
+        weights, slides = barrier(knots, smoothing), Slides(model, knots, stages._replace(rows=()))
+        return dataclasses.replace(program, barrier=weights, live=live, slides=slides)
 
     def forces(
         self, model: Model, knots: Knots, iterate: Iterate, optimum: Optimum

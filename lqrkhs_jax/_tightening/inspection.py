@@ -40,6 +40,8 @@ class Report(NamedTuple):
     cost_error: Float[Array, " intervals"]
     state_size: Float[Array, "intervals n"]
     state_error: Float[Array, "intervals n"]
+    input_size: Float[Array, "intervals m"]
+    ends: Float[Array, "intervals n"]
     hidden: Bool[Array, " intervals"]  # whether a function has a feature that the nodes miss
     rows: tuple[RowReport, ...]
     stationarity: Stationarity
@@ -56,9 +58,11 @@ def inspect(
     with_stationarity: Array,
 ) -> Report:
     chunk = functools.partial(_inspect, model, relaxed, with_stationarity)
-    costs, states, rows, gradient = map_stages(chunk, live, intervals, covers, misfits, point)
+    ends, costs, states, inputs, rows, gradient = map_stages(
+        chunk, live, intervals, covers, misfits, point
+    )
     reports = tuple(RowReport(*jnp.moveaxis(fields, 1, 0)) for fields in rows)
-    measures = costs[:, 0], costs[:, 1], states[:, 0], states[:, 1]
+    measures = costs[:, 0], costs[:, 1], states[:, 0], states[:, 1], inputs, ends
     return Report(*measures, misfits.hidden, reports, Stationarity(*gradient.T))
 
 
@@ -79,7 +83,7 @@ def _inspect(
     unseen = np.where(np.isin(RowReport._fields, ["nearest"]), -np.inf, 0)[:, None, None]
 
     def visit(carry: tuple, panel: Panel, index: Array) -> tuple:
-        start, costs, states, rows, pulls = carry
+        start, costs, states, inputs, rows, pulls = carry
         x, u = flows.trajectory(plant, panel, start, point.w)
         sizes = abs(x).max(1), abs(u).max(1)
         cost, pull = _cost(plant, panel, misfits, x, u, sizes[1])
@@ -92,6 +96,7 @@ def _inspect(
             x[:, -1],
             costs + cost,
             jnp.maximum(states, state),
+            jnp.maximum(inputs, sizes[1]),
             [
                 jnp.where(is_mean, a + b, jnp.maximum(a, b))
                 for a, b in zip(rows, found, strict=True)
@@ -103,19 +108,20 @@ def _inspect(
         flows.first_states(plant, point.w),
         jnp.zeros((count, 2)),
         jnp.zeros((count, 2, plant.n)),
+        jnp.zeros((count, plant.m)),
         [
             jnp.broadcast_to(unseen, (count, len(unseen), *cover.active.shape[1:]))
             for cover in covers
         ],
         None if plant.Q is None else jnp.zeros((flows.MOST_PANELS, count, NODES, plant.n)),
     )
-    _, costs, states, rows, pulls = flows.fold(visit, init, intervals, with_stationarity)
+    ends, costs, states, inputs, rows, pulls = flows.fold(visit, init, intervals, with_stationarity)
     gradient = either(
         with_stationarity,
         lambda: stationarity(model, intervals, covers, relaxed, point, pulls),
         lambda: jnp.zeros((count, len(Stationarity._fields))),
     )
-    return costs, states, rows, gradient
+    return ends, costs, states, inputs, rows, gradient
 
 
 def _cost(

@@ -12,14 +12,16 @@ from jaxtyping import Array, Bool, Float, Int
 from .. import _mesh
 from .._conic.lanes import unpack
 from .._conic.loop import Status
-from .._loops import CHUNK, select
+from .._loops import CHUNK, select, zeros_of
 from .._mesh import Knots
 from .._model.standard import Model
-from .._results import RESULTS, first_of
+from .._results import RESULTS, first_of, is_among
 from . import conflict, flows, warm
 from .attempt import Attempt, attempt
+from .audit import allowed_error, conclusion
 from .base import Outcome, Request
 from .polynomials import COEFFICIENTS
+from .proof import effort_only
 from .rows import groups
 from .warm import State
 
@@ -54,23 +56,27 @@ def search(model: Model, request: Request) -> Outcome:
         # Smoothing moves the optimum, which leaves no error in the cost to steer by.
         wanted = goal if request.smoothing is None else jnp.array(1e300)
         early = None if most is None else jnp.where(room, wanted, jnp.inf)
-        tried = attempt(
-            model, request._replace(knots=knots, warm_start=last.warm_start), relaxed, early
-        )
+        this = request._replace(knots=knots, warm_start=last.warm_start)
+        tried = attempt(effort_only(model, relaxed), this, relaxed, early)
         verdict = tried.verdict
         error = (tried.gap + verdict.errors.sum()) / verdict.yardstick
-        accurate = (most is None) | (error <= wanted) | (request.smoothing is not None)
-        proved = tried.evident.found | relaxed & verdict.impossible
+        judged, allowed = error, goal
+        if most is None or request.smoothing is not None:
+            judged, allowed = tried.gap / verdict.yardstick, allowed_error(request)
+        # What is left of the error may be none of the mesh's doing.
+        fine = (error <= wanted) | (100 * verdict.errors.sum() <= tried.gap) | (most is None)
+        proved = tried.evident.found | relaxed & tried.proved
+        failure = first_of(
+            (tried.status == Status.EXHAUSTED, RESULTS.max_steps_reached),
+            (tried.status == Status.STALLED, RESULTS.stalled),
+            otherwise=RESULTS.mesh_too_coarse,
+        )
         result = first_of(
             (proved, RESULTS.infeasible),
             (~tried.valid, RESULTS.invalid_input),
             (relaxed, last.outcome.result),
             (tried.feasible & ~tried.unique, RESULTS.not_unique),
-            (tried.feasible & accurate, RESULTS.successful),
-            (tried.feasible, RESULTS.inaccurate),
-            (tried.status == Status.EXHAUSTED, RESULTS.max_steps_reached),
-            (tried.status == Status.STALLED, RESULTS.stalled),
-            otherwise=RESULTS.mesh_too_coarse,
+            otherwise=conclusion(tried.feasible, judged, allowed, failure),
         )
         optimum = tried.optimum
         duals = tuple(map(unpack, optimum.iterate.duals, optimum.margins))
@@ -88,7 +94,7 @@ def search(model: Model, request: Request) -> Outcome:
             & ~retry
             & ((tried.status == Status.DIVERGED) | (tried.status == Status.STALLED))
         )
-        settled = proved | ~tried.valid | tried.feasible & (accurate | ~tried.unique)
+        settled = proved | ~tried.valid | tried.feasible & (fine | ~tried.unique)
         settled |= ~relaxed & ~retry & (tried.status == Status.EXHAUSTED)
         seek_proof = broke_down & (~jnp.asarray(room) | (last.failures > 0))
         finer = knots
@@ -117,15 +123,21 @@ def search(model: Model, request: Request) -> Outcome:
     first = _Round(zero, knots, no, knots, zero, start, seed, ~request.valid)
     # The loop's first state needs arrays shaped like a round's, so the round is traced just once.
     traced = jax.jit(lambda state: one_round(state), inline=True)
-    shapes = traced.eval_shape(first).outcome
-    blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+    blank = zeros_of(traced.eval_shape(first).outcome)
     blank = blank._replace(knots=knots, result=RESULTS.invalid_input)
 
     def body(state: _Round) -> _Round:
-        kept = seed._replace(
-            knots=state.knots, result=state.outcome.result, steps=state.outcome.steps
+        before = state.outcome
+        kept = seed._replace(knots=state.knots, result=before.result, steps=before.steps)
+        after = traced(state._replace(outcome=kept))
+        # A finer mesh that fails leaves the feasible answer before it.
+        answers = RESULTS.successful, RESULTS.inaccurate, RESULTS.not_unique, RESULTS.invalid_input
+        failed = state.relaxed | ~is_among(after.outcome.result, answers)
+        earlier, keeps = (
+            before._replace(steps=after.outcome.steps),
+            before.result == RESULTS.inaccurate,
         )
-        return traced(state._replace(outcome=kept))
+        return after._replace(outcome=select(keeps & failed, earlier, after.outcome))
 
     def goes_on(state: _Round) -> Array:
         # As in `loop.minimise`, a second test keeps XLA from trying to count the rounds.

@@ -1,14 +1,12 @@
-"""Sums up an inspection: how far an iterate is from the optimum, and what its duals prove."""
+"""Sums up an inspection: how far the optimum on a mesh is from that of the problem."""
 
 import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from .. import _mesh
-from .._conic import loop
 from .._conic.lanes import PerRow, unpack
 from .._conic.loop import Run, Status
 from .._conic.newton import Scaled
@@ -26,13 +24,12 @@ from .rows import Group, groups
 class Verdict(NamedTuple):
     """What an inspection says of an iterate."""
 
-    cost: Float[Array, ""]
     yardstick: Float[Array, ""]  # what errors in the cost are relative to
     errors: Float[Array, " intervals"]  # the cost that finer intervals might save
     unresolved: Float[Array, " intervals"]  # the error in the flow, over what is allowed
     dips: Float[Array, " intervals"]  # how far a bound may be broken, over what is allowed
-    lower_bound: Float[Array, ""]  # on the true optimum, if relaxed
-    impossible: Bool[Array, ""]  # proved, if relaxed
+    lagrangian: Float[Array, ""]  # of the continuous problem, if relaxed
+    saving: Float[Array, ""]  # by inputs outside the polynomials
 
 
 def _jumps(model: Model, knots: Knots, w: Array) -> Float[Array, " intervals"]:
@@ -88,18 +85,18 @@ def judge(
     margins: tuple[Margin, ...],
     lowerings: tuple[PerRow, ...],
     dips: list[PerRow],
-    events: Float[Array, ""],
     kicks: Float[Array, "intervals n"],
+    yardstick: Float[Array, ""],
 ) -> Verdict:
     program, totals, gradient = scaled.program, run.totals, report.stationarity
-    yardstick, sums = loop.yardstick(scaled, totals), jnp.zeros((4, len(report.cost)))
+    sums, blamed = jnp.zeros((4, len(report.cost))), jnp.zeros(len(report.cost))
     shortfalls = scaled.shortfalls(run.iterate)
     per_group = groups(model), program.rows, report.rows, duals, margins, lowerings, shortfalls
     for group, rows, row, dual, margin, lowering, shortfall in zip(*per_group, strict=True):
         bill = None if shortfall is None else unpack(shortfall, dual)
         stages = intervals, rows, row, run.iterate.w, dual, lowering, bill
         sums += map_stages(functools.partial(_accounts, group), program.live, *stages).T
-        sums += blame(intervals, margin.bulge, dual) * np.eye(4)[1, :, None]
+        blamed += blame(intervals, margin.bulge, dual)
     looseness, waste, paid, work = sums
     worst = functools.reduce(jnp.maximum, (dip.max((1, 2)) for dip in dips))
     # On a boundary arc the duals are not unique, and their gradient overstates what can be saved.
@@ -123,17 +120,11 @@ def judge(
     # A tenth of the change allows for the quadrature of multipliers that have kinks.
     change = gradient.replaced - gradient.price
     lagrangian = totals.lagrangian + jnp.sum(change - 0.1 * abs(change))
-    saving, typical = gradient.saving.sum(), scaled.cost + totals.magnitude
-    # Any feasible cost c has 2 √c (√magnitude + √saving) ≥ the duals' work, by Cauchy and Schwarz.
-    ray = lagrangian - totals.cost - 2 * totals.magnitude
-    impossible = ray > 2 * (jnp.sqrt(typical) + jnp.sqrt(saving)) * jnp.sqrt(1e10 * typical)
-    impossible &= (1e4 * totals.imbalance <= ray) & (unresolved.max() <= 1e2)
     return Verdict(
-        report.cost.sum() + events + paid.sum(),
         yardstick,
-        jnp.maximum(errors + waste, 0),
+        jnp.maximum(errors + waste + blamed, 0),
         jnp.maximum(unresolved, 30.0 * report.hidden),
         worst,
-        lagrangian - saving - totals.imbalance,
-        impossible,
+        lagrangian,
+        gradient.saving.sum(),
     )
