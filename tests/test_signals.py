@@ -19,32 +19,33 @@ INTEGRATOR = lq.System(0.0, 1.0)
 
 
 class Floor(eqx.Module):
-    """Far below, but for a box, a bell, a tent or a staircase that rises to 1."""
+    """At `base`, but for a box, a bell, a tent or a staircase that rises to 1."""
 
     centre: jax.Array
     width: jax.Array
     heights: jax.Array
+    base: jax.Array
 
     def __call__(self, t):
         s = (t - self.centre) / self.width
         stairs = jnp.floor(jnp.clip(1 - abs(s), 0, 1) * self.heights[3])
         shapes = jnp.stack([1.0 * (abs(s) < 1), jnp.exp(-s * s), jnp.maximum(1 - abs(s), 0)])
-        return 2 * self.heights[:3] @ shapes + 1e-9 * stairs - 1
+        return self.base + (1 - self.base) * self.heights[:3] @ shapes + 1e-9 * stairs
 
 
 BOX, BELL, TENT, STAIRS = np.eye(4)
 
 
-def hurdle(centre, width, heights):
-    """The best path is straight from 0 to where the floor first reaches 1, at the cost 1 / t."""
-    floor = Floor(*map(jnp.asarray, (centre, width, heights)))
-    return lq.Problem(INTEGRATOR, x0=0.0, constraints=[lq.Bound([[1.0]], lower=floor)])
+def cleared(centre, width, heights, base=-1.0, rate=0.0):
+    return _cleared(*map(np.float64, (centre, width, heights, base, rate)))
 
 
 @jax.jit
-def cleared(centre, width, heights):
+def _cleared(centre, width, heights, base, rate):
     def cost(centre):
-        sol = lq.solve(hurdle(centre, width, heights), throw=False)
+        rules = [lq.Bound([[1.0]], lower=Floor(centre, width, heights, base))]
+        system = lq.System(0.0, 1.0, Q=rate**2)
+        sol = lq.solve(lq.Problem(system, x0=jnp.maximum(base, 0), constraints=rules), throw=False)
         return sol.cost, (sol.result, sol.x(centre)[0])
 
     return jax.value_and_grad(cost, has_aux=True)(centre)
@@ -53,6 +54,7 @@ def cleared(centre, width, heights):
 @pytest.mark.parametrize("width", [1e-3, 3e-5, 1e-6])
 @pytest.mark.parametrize(("heights", "lead"), [(BOX, 1), (BELL, 0), (TENT, 0)])
 def test_narrow_hurdles_are_cleared_at_the_least_cost(heights, lead, width):
+    """The best path is straight from 0 to where the floor first reaches 1, at the cost 1 / t."""
     for centre in np.random.default_rng(0).uniform(0.2, 0.8, 4):
         (cost, (result, height)), slope = cleared(centre, width, heights)
         assert result == lq.RESULTS.successful and height >= 1 - 1e-8
@@ -60,8 +62,18 @@ def test_narrow_hurdles_are_cleared_at_the_least_cost(heights, lead, width):
         assert_allclose(slope, -1 / (centre - lead * width) ** 2, rtol=3e-3)
 
 
+def test_an_arc_does_not_lock_onto_a_break():
+    """From the tip of a tent, x sinks along a cosh to the floor, past the unused bell's flanks."""
+    rng, base = np.random.default_rng(0), 0.2
+    for centre, rate, sharpness in rng.uniform([0.2, 50, 3], [0.8, 400, 12], (40, 3)):
+        (cost, (result, _)), _ = cleared(centre, 1 / (sharpness * rate), TENT, base, rate)
+        flank = rate * (np.sqrt(1 - base**2) - base**2 * np.arccosh(1 / base))
+        assert result == lq.RESULTS.successful
+        assert_allclose(cost, (rate * base) ** 2 + 2 * flank, rtol=1e-4)
+
+
 def test_too_many_jumps_under_jit_are_a_failure():
-    (_, (result, _)), _ = cleared(np.float64(0.5), 0.1, BOX + 500 * STAIRS)
+    (_, (result, _)), _ = cleared(0.5, 0.1, BOX + 500 * STAIRS)
     assert result == lq.RESULTS.invalid_input
 
 

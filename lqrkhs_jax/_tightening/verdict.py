@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .. import _mesh
 from .._conic.lanes import PerRow, unpack
 from .._conic.loop import Run, Status
 from .._conic.newton import Scaled
@@ -33,11 +32,14 @@ class Verdict(NamedTuple):
 
 
 def _jumps(model: Model, knots: Knots, w: Array) -> Float[Array, " intervals"]:
-    """What the input's jumps suggest. They give away an arc whose end is locked to a knot."""
+    """What the input's jumps suggest. They give away an arc whose end is locked to a knot.
+
+    A named knot is no exception. Where the jump is right, the gradient caps this estimate.
+    """
     widths, ends = jnp.diff(knots), flows.inputs(model.plant, jnp.array([[0.0, 1.0]]), w)
     jump, inner = ends[1:, 0] - ends[:-1, 1], knots[1:-1]
-    natural = _mesh.is_named(model, knots)[1:-1] | (inner == knots[-1])
-    sizes = jnp.pad(jnp.where(natural, 0, jnp.sum(jump * matvec(model.plant.R(inner), jump), 1)), 1)
+    sizes = jnp.sum(jump * matvec(model.plant.R(inner), jump), 1)
+    sizes = jnp.pad(jnp.where(inner < knots[-1], sizes, 0), 1)
     return widths * (sizes[1:] + sizes[:-1]) / 10
 
 
