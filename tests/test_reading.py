@@ -56,7 +56,7 @@ def slots(fn, t0=0.0, t1=1.0, declared=0):
 def breaks(fn, t0=0.0, t1=1.0):
     found = slots(fn, t0, t1)
     assert found is not None and not found.crowded.any()
-    return np.asarray(found.times)[np.asarray(found.times) > t0]
+    return np.asarray(found.times[0])[np.asarray(found.times[0]) > t0]
 
 
 TABLE = np.array([-1, 0.2, 0.5, 2])
@@ -84,7 +84,7 @@ ROUGH = {
 @pytest.mark.parametrize("name", ROUGH)
 def test_breaks_and_their_derivatives(name):
     fn, exact = ROUGH[name]
-    times, speeds = jax.jvp(lambda a: slots(lambda t: fn(t, a)).times, (0.31,), (1.0,))  # pyright: ignore[reportOptionalMemberAccess]
+    times, speeds = jax.jvp(lambda a: slots(lambda t: fn(t, a)).times[0], (0.31,), (1.0,))  # pyright: ignore[reportOptionalMemberAccess]
     used = np.asarray(times) > 0
     wanted = jax.jvp(lambda a: jnp.array(exact(a)), (0.31,), (1.0,))
     assert_allclose(np.asarray(times)[used], wanted[0], atol=1e-15)
@@ -94,7 +94,7 @@ def test_breaks_and_their_derivatives(name):
 @pytest.mark.parametrize("x64", [True, False])
 def test_breaks_under_nested_transformations(x64):
     def first(a):
-        return slots(lambda t: jnp.where(t * t < a, 1.0, t)).times[0]  # pyright: ignore[reportOptionalMemberAccess]
+        return slots(lambda t: jnp.where(t * t < a, 1.0, t)).times[0, 0]  # pyright: ignore[reportOptionalMemberAccess]
 
     with jax.enable_x64(x64):
         a = jnp.array([0.04, 0.25])
@@ -105,7 +105,7 @@ def test_breaks_under_nested_transformations(x64):
 def test_a_jump_that_rounding_blurs_is_found_and_moves_as_one():
     def motion(fn, levels):
         def times(a):
-            return slots(lambda t: 1.0 * (fn(t) > fn(0.0) + a), declared=30).times
+            return slots(lambda t: 1.0 * (fn(t) > fn(0.0) + a), declared=30).times[0]
 
         with jax.enable_x64(False):
             return map(np.asarray, jax.vmap(lambda a: jax.jvp(times, (a,), (1.0,)))(levels))

@@ -39,8 +39,8 @@ def outputs_and_slopes(times, direction, most, floor):
             system,
             t1=times["t1"],
             x0=0.0,
-            drift=step("drift", 0.3, -0.4),
-            reference=step("reference", 0.2, -0.6),
+            drift=lambda t: jnp.where(t < times["drift"], 0.3, -0.4),
+            reference=lambda t: jnp.where(t < times["reference"], 0.2, -0.6),
             constraints=constraints,
             costs=[lq.Target(times["target"], 1.0, 0.7)],
         )

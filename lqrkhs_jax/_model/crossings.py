@@ -41,13 +41,14 @@ class Subject(NamedTuple):
 
 
 class Crossings(NamedTuple):
-    """Times in order. An unused slot comes last, and holds a time before the horizon.
+    """Times in order: those of all functions, and then of each alone.
 
-    At each, `changed` tells whose labels change, and `rise` by how much their arguments do. If
-    there are too few slots, `crowded` marks the function that needs the most.
+    An unused slot holds a time before the horizon. At each time, `changed` tells whose labels
+    change, and `rise` by how much their arguments do. If there are too few slots, `crowded` marks
+    the function that needs the most.
     """
 
-    times: Float[Array, " slots"]
+    times: Float[Array, "1+functions slots"]
     changed: Bool[Array, "slots switches"]
     rise: Float[Array, "slots switches"]
     crowded: Bool[Array, " functions"]
@@ -134,10 +135,11 @@ def search(subjects: Sequence[Subject], t0: Array, t1: Array, slots: int) -> Cro
     inside = (cells.end > t0 + 2 * finest) & (cells.start < t1 - 2 * finest)
     changed = cells.changed & inside[:, None] & ~(singular & (kinds == Kind.POLE)[None])
     times, changed, rise = _merged(cells._replace(changed=changed), 2 * finest)
-    demands = changed.sum(0) @ (owners[:, None] == np.arange(len(functions))).astype(int)
+    counts = _members(owners).astype(int) @ changed.T.astype(int)
+    demands = counts[1:].sum(1)
     crowded = (lost | changed[slots:].any()) & (demands == demands.max())
-    times = jnp.where(times < jnp.inf, times, t0 - horizon)
-    return Crossings(times[:slots], changed[:slots], rise[:slots], crowded)
+    times = jnp.where(counts > 0, times[None], t0 - horizon)
+    return Crossings(times[:, :slots], changed[:slots], rise[:slots], crowded)
 
 
 def _edges(start: Array, end: Array, parts: int) -> Float[Array, " parts+1"]:
@@ -159,6 +161,11 @@ def _layout(functions: Sequence[Captured]) -> tuple[np.ndarray, np.ndarray]:
     return np.repeat(kinds, sizes), np.repeat(owners, sizes)
 
 
+def _members(owners: np.ndarray) -> Bool[np.ndarray, "1+functions switches"]:
+    """All switches, and then those of each function."""
+    return np.vstack([owners >= 0, owners == np.unique(owners)[:, None]])
+
+
 def _merged(cells: _Cells, close: Array) -> tuple[Array, Array, Array]:
     """Sorts the breaks, and joins those that are `close`."""
     times = jnp.where(cells.changed.any(1), cells.end, jnp.inf)
@@ -173,8 +180,10 @@ def _merged(cells: _Cells, close: Array) -> tuple[Array, Array, Array]:
 
 
 @jax.custom_jvp
-def moving(functions: Sequence[Captured], found: Crossings, horizon: Any) -> Float[Array, " slots"]:
-    """The times `found`. Where an argument g crosses its level, one moves by −dg / g'(t)."""
+def moving(
+    functions: Sequence[Captured], found: Crossings, horizon: Any
+) -> Float[Array, "1+functions slots"]:
+    """`found.times`. Where an argument g crosses its level, one moves by −dg / g'(t)."""
     return found.times
 
 
@@ -200,7 +209,7 @@ def _velocities(
     *,
     structure: Any,
 ) -> Array:
-    kinds, _ = _layout(jax.tree.unflatten(structure, numbers))
+    kinds, owners = _layout(jax.tree.unflatten(structure, numbers))
     varied, reach = {i: numbers[i] for i in shifts}, rounding(*horizon)
     reach /= jnp.finfo(reach.dtype).eps ** 0.5
     # A direction along which no argument that depends on the varied numbers is likely to rest.
@@ -218,16 +227,22 @@ def _velocities(
         gauge = with_forward_mode(arguments, functions)
         slope = jax.jvp(functools.partial(gauge, varied), (t,), (jnp.ones_like(t),))[1]
         push = jax.linearize(lambda x: gauge(x, t), varied)[1]
-        # An argument that leapt over its level only echoes an earlier switch.
-        crosses = changed & (abs(rise) < reach * abs(slope))
-        crosses = jnp.where(crosses.any(), crosses, changed & (abs(slope) > 0))
-        # Switches that share a break move it once, and one that stays put does not hold it back.
-        crosses &= push(generic) != 0
-        crosses &= kinds == jnp.where(crosses, kinds, len(Kind)).min()
-        speeds = -jnp.where(crosses, push(shifts), 0) / jnp.where(crosses, slope, 1)
-        return speeds.sum() / jnp.maximum(crosses.sum(), 1).astype(t.dtype)
+        moves, change = push(generic) != 0, push(shifts)
+
+        def of(members: Array) -> Array:
+            # An argument that leapt over its level only echoes an earlier switch.
+            own = members & changed
+            crosses = own & (abs(rise) < reach * abs(slope))
+            crosses = jnp.where(crosses.any(), crosses, own & (abs(slope) > 0))
+            # Switches that share a break move it once, and one that stays put does not hold it.
+            crosses &= moves
+            crosses &= kinds == jnp.where(crosses, kinds, len(Kind)).min()
+            speeds = -jnp.where(crosses, change, 0) / jnp.where(crosses, slope, 1)
+            return speeds.sum() / jnp.maximum(crosses.sum(), 1).astype(t.dtype)
+
+        return jax.vmap(of)(_members(owners))
 
     # An unused slot is read at an ordinary time, lest an infinite slope there become a NaN.
     ordinary = horizon[0] + (horizon[1] - horizon[0]) / np.e
-    times = jnp.where(found.changed.any(1), found.times, ordinary)
-    return jax.vmap(velocity)(times, found.changed, found.rise)
+    times = jnp.where(found.changed.any(1), found.times[0], ordinary)
+    return jax.vmap(velocity, out_axes=1)(times, found.changed, found.rise)

@@ -44,7 +44,7 @@ class Found(eqx.Module):
     If there are too few slots, `crowded` marks the function among `names` that needs the most.
     """
 
-    times: Float[Array, " slots"]
+    times: Float[Array, "1+functions slots"]  # of all, and then of each alone
     crowded: Bool[Array, " functions"]
     names: tuple[str, ...] = eqx.field(static=True)
 
@@ -98,15 +98,15 @@ def fitted(
     samples cannot stand in for. `named` holds the other times that take one.
     """
     free = intervals - 1 - sum(map(np.size, jax.tree.leaves(named)))
-    if found.times.shape[0] <= free / 2:
+    if found.times.shape[1] <= free / 2:
         return found, 0
-    given = jax.tree.map(_frozen, (found.times, signals, named, horizon))
+    given = jax.tree.map(_frozen, (found.times[0], signals, named, horizon))
     if is_traced(given):
         kept, lacking = _kept(*given, intervals)[0], 0
     else:
         with jex.take_current_trace():
             kept, lacking = jax.device_get(_kept(*given, intervals))
-    times = jnp.where(kept, found.times, given[3][0] - (given[3][1] - given[3][0]))
+    times = jnp.where(kept[None], found.times, given[3][0] - (given[3][1] - given[3][0]))
     return Found(times, found.crowded, found.names), int(lacking)
 
 
@@ -159,7 +159,7 @@ def _search(subjects: list[Subject], t0: ArrayLike, t1: ArrayLike, *, slots: int
         # Most often a horizon covers a small part of a long table.
         few = crossings.search(subjects, t0, t1, _FIRST_SEARCH)
         spare = [(0, slots - _FIRST_SEARCH), (0, 0)]
-        times = jnp.pad(few.times, spare[:1], constant_values=t0 - (t1 - t0))
+        times = jnp.pad(few.times, spare[::-1], constant_values=t0 - (t1 - t0))
         few = Crossings(times, jnp.pad(few.changed, spare), jnp.pad(few.rise, spare), few.crowded)
         return lax.cond(
             few.crowded.any(), lambda: crossings.search(subjects, t0, t1, slots), lambda: few

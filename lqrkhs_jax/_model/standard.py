@@ -129,13 +129,15 @@ class Model(eqx.Module):
 
     def breaks_of(self, signal: Signal) -> Float[Array, " breaks"]:
         """Those that `signal` may have."""
-        found = self.found.times if self.found and signal.name in self.found.names else None
+        found = None
+        if self.found and signal.name in self.found.names:
+            found = self.found.times[1 + self.found.names.index(signal.name)]
         shared = self.breaks if isinstance(signal.source, Captured) else None
         return join(jax.tree.leaves((found, signal.breaks, shared)))
 
     def break_arrays(self) -> list[Array]:
         declared = self.breaks, [signal.breaks for signal in signals_in(self)]
-        return jax.tree.leaves((self.found and self.found.times, declared))
+        return jax.tree.leaves((self.found and self.found.times[0], declared))
 
 
 def signals_in(tree: PyTree) -> list[Signal]:
