@@ -146,3 +146,8 @@ def test_a_loss_with_a_second_well_is_refused_but_a_pole_is_not():
     # From the deeper well, the answer is right although the loss is not convex.
     best = minimize(lambda x: (x**2 - 1) ** 2 + x + 0.01 * (x + 1) ** 2, -1.0, tol=1e-12)
     assert_allclose(solve(-1.0, 1.0, 0.0).cost, best.fun, rtol=1e-9)
+
+
+def test_a_waypoint_that_is_met_for_free():
+    assert_allclose(steer(MASS, PUSH, [0.1, 0.3], [0.31, 0.3], 0.7).cost, 0, atol=1e-25)
+    assert_allclose(steer(MASS, PUSH, [0, 1], [1, 1]).x(0.5), [0.5, 1], rtol=1e-12)

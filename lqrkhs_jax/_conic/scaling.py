@@ -18,6 +18,8 @@ _MOST_STIFFENING = 1e-16
 """Beyond that, the rounding of a state would pull on a spring with a notable force."""
 _GRAMIAN_ROUNDING, _LEAST_REACH = 1e-14, 1e-17
 """Relative to its terms: what a Gramian resolves, and what its square root does."""
+_RICCATI_REACH = 1e-2
+"""A spring that is set by a smaller share of those terms would swamp a Riccati sweep."""
 
 
 class Reach(NamedTuple):
@@ -97,6 +99,8 @@ def reaches(program: Program, epsilon: float) -> Reach:
     # Rounding makes any state seem slightly controllable, which stiff springs would exploit.
     closeness = jnp.where(total < jnp.inf, near / total, 1).min().clip(max=1)
     stiffening = max(_LEAST_REACH, 1e2 * epsilon**2) / _COMPLIANCE * closeness
+    if program.rows:
+        total = jnp.maximum(total, _RICCATI_REACH * terms[:, 0])
     if any(program.free):
         total = jnp.where(total < jnp.inf, total, 1e6 * equality_reach(program))
     return Reach(total, near, jnp.maximum(stiffening, _MOST_STIFFENING))

@@ -105,8 +105,8 @@ def optimise(
         seen = trajectory(Optimum(iterate, totals.cost, last.sizes, margins))
         audited = audit(model, knots, seen, dual, rtol)
         # A run that stalls close to its goal has still found a good answer.
-        nearly = (run.status == Status.STALLED) & audited.feasible
-        nearly &= dual.gap <= request.rtol / 10 * loop.yardstick(scaled, totals)
+        nearly = (run.status == Status.STALLED) | (not has_rows) & (run.steps == _LOOK)
+        nearly &= audited.feasible & (dual.gap <= request.rtol / 10 * audited.scale)
         nearly &= (program.barrier is None) | (run.stride < 0.1)
         status = jnp.where(nearly, int(Status.CONVERGED), run.status)
         converged = status == Status.CONVERGED

@@ -153,7 +153,7 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
         margins = tuple(raised(*row, tolerance=tolerance) for row in rows)
         gap = run.totals.gap + run.totals.imbalance / 100
         nearly = (run.status == Status.STALLED) & (run.totals.infeasibility <= tolerance / 2)
-        close = gap <= request.rtol / 10 * loop.yardstick(scaled, run.totals)
+        close = gap <= request.rtol / 10 * audited.scale
         # A run that stalls close to its goal has still found a good answer.
         nearly &= close | (weights is not None) & (run.stride < 0.1)
         converged = (run.status == Status.CONVERGED) | nearly
