@@ -280,7 +280,7 @@ def _hard_rows(rows: Rows, report: RowReport, duals: PerRow, weights: Array) -> 
         return None
     broken, may_break = (jnp.where(rows.active, x, 0) for x in (report.nearest, report.dip))
     sizes = report.size.max(0), row_size(rows, 0.0)
-    return HardRows(weights, *sizes, jnp.maximum(broken, 0), may_break, duals.sum(-1))
+    return HardRows(weights, *sizes, jnp.clip(broken, 0, may_break), may_break, duals.sum(-1))
 
 
 def _dips(rows: Rows, report: RowReport, size: Array) -> PerRow:
