@@ -65,6 +65,10 @@ class _Direction(NamedTuple):
 def minimise(scaled: Scaled, iterate: Iterate, stop: Stop) -> Run:
     def iteration(run: Run) -> Run:
         residual, totals = newton.residual(scaled, run.iterate)
+        if _is_quadratic(scaled):
+            # Close waypoints make the gradient's rounding huge, but not that of Newton's step.
+            decrement = run.stride**2 * yardstick(scaled, totals)
+            totals = totals._replace(imbalance=jnp.minimum(totals.imbalance, 100 * decrement))
         gained = _gains(run.totals, totals, stop.gap * yardstick(scaled, totals))
         run = run._replace(totals=totals, idle=jnp.where(gained, 0, run.idle + 1))
         run = run._replace(status=_status(scaled, run, stop))
@@ -87,6 +91,10 @@ def yardstick(scaled: Scaled, totals: Totals) -> Float[Array, ""]:
     """What the gap is relative to. It stays positive when the optimum is zero."""
     cancelled = 1e-2 * totals.magnitude + 1e-9 * scaled.cost + 1e7 * scaled.program.rounding
     return jnp.maximum(abs(totals.cost), cancelled)
+
+
+def _is_quadratic(scaled: Scaled) -> bool:
+    return not scaled.lanes and not scaled.program.losses
 
 
 def _status(scaled: Scaled, run: Run, stop: Stop) -> Int[Array, ""]:
@@ -153,6 +161,9 @@ def _advance(scaled: Scaled, run: Run, residual: Residual) -> Run:
         length, decrement = _damped(scaled, iterate.w, step.w, residual, length)
         decrement = jnp.sqrt(decrement / yardstick(scaled, run.totals))
         stride = decrement if scaled.program.barrier is None else jnp.maximum(stride, decrement)
+    if _is_quadratic(scaled):
+        energy = jnp.sum(step.w * matvec(scaled.program.cost[:, :-1, :-1], step.w))
+        stride = jnp.sqrt(abs(energy) / yardstick(scaled, run.totals))
     sound = jnp.isfinite(length + jnp.sum(step.w))
     return run._replace(
         iterate=_moved(scaled, run, step, length, sound),
