@@ -240,7 +240,7 @@ def _velocities(
             speeds = -jnp.where(crosses, change, 0) / jnp.where(crosses, slope, 1)
             return speeds.sum() / jnp.maximum(crosses.sum(), 1).astype(t.dtype)
 
-        return jax.vmap(of)(_members(owners))
+        return jax.vmap(of)(jnp.asarray(_members(owners)))
 
     # An unused slot is read at an ordinary time, lest an infinite slope there become a NaN.
     ordinary = horizon[0] + (horizon[1] - horizon[0]) / np.e
