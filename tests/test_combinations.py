@@ -34,17 +34,18 @@ def test_a_free_start_and_a_joint_loss_beside_bounds(most, ceiling):
 
 
 def test_the_search_under_pointwise_ends_just_below_the_optimum():
-    sol = lq.solve(descent(), tightening=lq.Pointwise(), rtol=1e-3)
+    sol = lq.solve(descent(), tightening=lq.Pointwise(), rtol=1e-3, **stress.CAPPED)
     assert least_cost() * (1 - 1e-3) <= sol.cost <= least_cost()
-    strict = lq.solve(descent(), tightening=lq.Pointwise(), rtol=1e-9, throw=False)
+    strict = lq.solve(descent(), tightening=lq.Pointwise(), rtol=1e-9, throw=False, **stress.CAPPED)
     assert strict.result == lq.RESULTS.inaccurate
 
 
 def test_the_search_under_ball_bounds_its_excess():
-    sol = lq.solve(descent(), tightening=lq.Ball(), rtol=0.5)
+    sol = lq.solve(descent(), tightening=lq.Ball(), rtol=0.5, **stress.CAPPED)
     assert least_cost() <= sol.cost <= least_cost() * (1 + sol.stats["gap"])
     assert sol.x(DENSE).min() >= 0.5
-    assert lq.solve(descent(), tightening=lq.Ball(), throw=False).result == lq.RESULTS.inaccurate
+    strict = lq.solve(descent(), tightening=lq.Ball(), throw=False, **stress.CAPPED)
+    assert strict.result == lq.RESULTS.inaccurate
 
 
 def test_a_smoothed_ball_stays_inside_and_costs_at_most_its_barrier_more():

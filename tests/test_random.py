@@ -46,7 +46,7 @@ def test_stress_slice():
 
 def test_a_cost_that_hangs_on_the_tolerance_is_inaccurate():
     problem = draw(FAMILY, ILL_POSED).problem
-    sol = lq.solve(problem, throw=False)
+    sol = lq.solve(problem, throw=False, **stress.CAPPED)
     assert sol.result == lq.RESULTS.inaccurate and replay(problem, sol).violation <= 1e-8
 
 

@@ -163,7 +163,9 @@ def _advance(scaled: Scaled, run: Run, residual: Residual) -> Run:
         stride = decrement if scaled.program.barrier is None else jnp.maximum(stride, decrement)
     if _is_quadratic(scaled):
         energy = jnp.sum(step.w * matvec(scaled.program.cost[:, :-1, :-1], step.w))
-        stride = jnp.sqrt(abs(energy) / yardstick(scaled, run.totals))
+        change, prices = (jnp.sum(abs(x.prices) * scaled.equality_size) for x in (step, iterate))
+        repricing = change / (prices + change + 1e-300)
+        stride = jnp.sqrt(abs(energy) / yardstick(scaled, run.totals) + repricing**2)
     sound = jnp.isfinite(length + jnp.sum(step.w))
     return run._replace(
         iterate=_moved(scaled, run, step, length, sound),
