@@ -54,6 +54,11 @@ def test_a_layer_just_before_an_event_on_a_stiff_arc():
     assert stress.judge(draw(FAMILY, 391))[0] == "solved"
 
 
+@pytest.mark.parametrize(("family", "seed"), [("weight-2", 30114), ("random-4", 30199)])
+def test_an_arc_is_left_just_before_a_final_target(family, seed):
+    assert stress.judge(stress.FAMILIES[family](seed), **stress.CAPPED)[0] == "solved"
+
+
 def test_a_waypoint_just_outside_a_bound_is_proved_infeasible():
     for A in (INTEGRATOR, np.diag([-1.0, -1e5])):
         problem = planar(A, [0, 0], upper=[np.inf, np.inf, 1.0], pin=([0, 1], 1.001))

@@ -10,6 +10,7 @@ from .._conic.lanes import PerRow, unpack
 from .._conic.loop import Run, Status
 from .._conic.newton import Scaled
 from .._conic.program import Rows, Unknowns
+from .._kernel.hamiltonian import coefficients
 from .._linalg import matvec
 from .._loops import map_stages
 from .._mesh import Knots
@@ -41,6 +42,17 @@ def _jumps(model: Model, knots: Knots, w: Array) -> Float[Array, " intervals"]:
     sizes = jnp.sum(jump * matvec(model.plant.R(inner), jump), 1)
     sizes = jnp.pad(jnp.where(inner < knots[-1], sizes, 0), 1)
     return widths * (sizes[1:] + sizes[:-1]) / 10
+
+
+def _layers(model: Model, intervals: flows.Intervals, kicks: Array) -> Float[Array, " intervals"]:
+    """The most that the input could save in a thin layer just before each event.
+
+    An event makes the costate jump, and the input may leave an arc to answer it. On a coarse mesh
+    that looks just like rough duals.
+    """
+    gains = coefficients(model.plant, intervals.start + intervals.width / 2)[1]
+    direct = intervals.width * jnp.sum(kicks * matvec(gains, kicks), 1) / 4
+    return jnp.where((kicks != 0).any(1) & (intervals.stiffness > 1), jnp.inf, direct)
 
 
 def _end_atoms(dual: PerRow) -> PerRow:
@@ -104,8 +116,7 @@ def judge(
     # On a boundary arc the duals are not unique, and their gradient overstates what can be saved.
     likely = gradient.saving + gradient.price
     certain = jnp.maximum(jnp.sqrt(abs(likely)) - 3 * jnp.sqrt(gradient.doubtful), 0) ** 2
-    # An event makes the costate jump. On a stiff plant the input may answer in a layer just before.
-    certain = jnp.where((kicks != 0).any(1) & (intervals.stiffness > 1), likely, certain)
+    certain = jnp.maximum(certain, jnp.minimum(likely, _layers(model, intervals, kicks)))
     roughness = gradient.last_mode + _jumps(model, knots, run.iterate.w)
     errors = jnp.clip(looseness + roughness, certain, likely)
     # An iterate that stopped early has a gap in each interval, which is no fault of the mesh.
