@@ -18,6 +18,7 @@ STAGES = 5
 NODES = np.r_[(roots_jacobi(STAGES - 1, 1, 0)[0] + 1) / 2, 1]
 POINTS = np.r_[NODES, np.linspace(0, 1, 33)]  # where a bound may be imposed
 LEAST_INTERVALS = 8
+THINNEST = 2e3  # layers in a horizon, even on a slow plant, since an arc can have fast dynamics
 TOLERANCE = 1e-9  # on the QP's rows, which are scaled to one. Its cost gets 100 times as much
 
 
@@ -39,7 +40,7 @@ def mesh(problem, knots, poles, parts):
     named, horizon = np.unique(np.hstack(named)), np.ptp(knots)
     slow = poles[poles.real > -np.abs(poles.imag) - 1 / horizon]
     widest = min(horizon / LEAST_INTERVALS, 2 / np.abs(slow).max(initial=1 / horizon))
-    layers = 4.0 ** np.arange(12) / np.abs(poles).max(initial=1 / horizon)
+    layers = 4.0 ** np.arange(12) / np.abs(poles).max(initial=THINNEST / horizon)
     layers = np.outer([-1, 0, 1], np.r_[0, layers[layers < widest / 4]]).ravel()
     knots = np.union1d(knots, np.add.outer(named, layers).clip(knots[0], knots[-1]))
     counts = parts * np.ceil(np.diff(knots) / widest).astype(int)

@@ -209,6 +209,17 @@ def long_arc(family: Family, seed: int) -> Drawn:
     return Drawn(problem, kind != "too far", labels, optimum)
 
 
+def fast_zero(family: Family, seed: int) -> Drawn:
+    """A mass is pulled against a row with a fast zero. If that is unstable, the arc ends early."""
+    rng = generator("zero", seed)
+    lag, R = rng.choice([-1, -1, 1]) * decades(rng, -4, -0.7), decades(rng, -6, -1)
+    mixed = rng.random() < 0.6
+    row = ([0, 1], lag, -np.inf, 1) if mixed else ([1, lag], 0, -np.inf, 1)
+    aim = {"Q": np.diag([not mixed, mixed or rng.random()]), "R": R, "reference": [3, 3]}
+    problem = shaped(family, np.eye(2, k=1), [[0], [1]], [0.5, 0.5], 1, [row], **aim)
+    return Drawn(problem, True, ("mixed" if mixed else "state", f"zero at {-1 / lag:.0e}"))
+
+
 def tanks(family: Family, seed: int) -> Drawn:
     """Empty tanks in a row, none of which can hold less than nothing. The last is to be filled."""
     rng = generator("tanks", seed)

@@ -27,11 +27,12 @@ PLANAR, FOUR = Family(2, 1, 2), Family(4, 2, 3)
 # Each name has its share of the problems. Those in one group share a compilation.
 GROUPS = [
     {
-        "random-2": (0.21, partial(draw, PLANAR)),
+        "random-2": (0.18, partial(draw, PLANAR)),
         "weight-2": (0.05, partial(hard.extreme_weight, PLANAR)),
         "clock-2": (0.04, partial(hard.far_clock, PLANAR)),
         "saturated": (0.06, partial(hard.saturated, PLANAR)),
         "arcs-2": (0.02, partial(hard.long_arc, PLANAR)),
+        "zeros-2": (0.03, partial(hard.fast_zero, PLANAR)),
         "tanks-2": (0.01, partial(hard.tanks, PLANAR)),
     },
     {

@@ -6,24 +6,44 @@ import pytest
 import stress
 from descent import descent, least_cost, near
 from hard_problems import least_fuel
-from scipy.optimize import minimize
+from scipy.optimize import minimize, minimize_scalar
 
 import lqrkhs_jax as lq
 
 DENSE = np.linspace(0, 2, 2001)
 
 
+def loss(x, bend, xp=jnp):
+    return bend * xp.exp(3 * (x[0] - x[1]) + 2) + (x[1] - 1.5) ** 2 + x[0] ** 2
+
+
+def with_free_start(most=9.0, ceiling=9.0, bend=1.0, soft=9.0, penalty=1.0):
+    constraints = [
+        lq.Bound(upper=most),
+        lq.Bound(1.0, upper=ceiling),
+        lq.Bound(1.0, upper=soft, penalty=penalty),
+    ]
+    costs = [lq.JointLoss(np.array([0.0, 1.0]), lambda xs: loss(xs[:, 0], bend))]
+    return lq.solve(lq.Problem(lq.System(0.0, 1.0), x0=None, constraints=constraints, costs=costs))
+
+
+@pytest.mark.parametrize("penalty", [30.0, 300.0, 3e3, 3e4])
+def test_a_soft_bound_is_broken_in_a_thin_layer_at_the_end(penalty):
+    # The state rests at zero, and then rises to its end along a parabola.
+    best = minimize_scalar(
+        lambda end: 4 / 3 * np.sqrt(penalty * end**3) + (end - 1.5) ** 2,
+        bounds=(0, 1),
+        options={"xatol": 1e-10},
+    )
+    assert with_free_start(bend=0.0, soft=0.0, penalty=penalty).cost == near(best.fun, rel=1e-4)
+
+
 @pytest.mark.parametrize(("most", "ceiling"), [(9.0, 9.0), (0.5, 9.0), (9.0, 0.8), (0.3, 0.6)])
 def test_a_free_start_and_a_joint_loss_beside_bounds(most, ceiling):
-    def loss(x, xp=jnp):
-        return xp.exp(3 * (x[0] - x[1]) + 2) + (x[1] - 1.5) ** 2 + x[0] ** 2
-
-    constraints = [lq.Bound(upper=most), lq.Bound(1.0, upper=ceiling)]
-    costs = [lq.JointLoss(np.array([0.0, 1.0]), lambda xs: loss(xs[:, 0]))]
-    sol = lq.solve(lq.Problem(lq.System(0.0, 1.0), x0=None, constraints=constraints, costs=costs))
+    sol = with_free_start(most, ceiling)
     # The best path between two ends is straight, and keeps the bounds if they and its slope do.
     best = minimize(
-        lambda x: (x[1] - x[0]) ** 2 + loss(x, np),
+        lambda x: (x[1] - x[0]) ** 2 + loss(x, 1.0, np),
         np.zeros(2),
         bounds=[(None, ceiling)] * 2,
         constraints={"type": "ineq", "fun": lambda x: most - x[1] + x[0]},

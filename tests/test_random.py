@@ -54,8 +54,16 @@ def test_a_layer_just_before_an_event_on_a_stiff_arc():
     assert stress.judge(draw(FAMILY, 391))[0] == "solved"
 
 
-@pytest.mark.parametrize(("family", "seed"), [("weight-2", 30114), ("random-4", 30199)])
-def test_an_arc_is_left_just_before_a_final_target(family, seed):
+@pytest.mark.parametrize(
+    ("family", "seed"),
+    [
+        ("weight-2", 30114),
+        ("random-4", 30199),
+        ("random-2", 30421),
+        *(("zeros-2", seed) for seed in range(12)),
+    ],
+)
+def test_an_arc_is_left_just_before_the_end(family, seed):
     assert stress.judge(stress.FAMILIES[family](seed), **stress.CAPPED)[0] == "solved"
 
 

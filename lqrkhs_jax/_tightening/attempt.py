@@ -57,7 +57,6 @@ class Attempt(NamedTuple):
     valid: Bool[Array, ""]  # whether the data are finite, and the losses convex
     state: warm.State
     evident: conflict.Conflict
-    stiffness: Float[Array, " intervals"]  # zero where the plant is slow
 
 
 class _Phase(NamedTuple):
@@ -230,7 +229,6 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
         finite & is_convex(model, program, optimum.iterate.w),
         last.state,
         evident,
-        jnp.where(intervals.stiffness > flows.SLOW, intervals.stiffness, 0),
     )
 
 
@@ -238,7 +236,7 @@ def _first_phase(knots: Knots, guess: Optimum, margins: tuple[Margin, ...]) -> _
     zero, no, count, each = jnp.zeros(()), jnp.array(False), jnp.array(0), jnp.zeros(len(knots) - 1)
     start = guess.iterate, guess.sizes, no_demands(guess.sizes), margins, guess.margins
     state = warm.State(knots, tuple(map(jnp.zeros_like, guess.margins)), zero)
-    verdict = Verdict(zero, each, each, each, zero, zero)
+    verdict = Verdict(zero, each, each, each, each, zero, zero)
     totals = Totals(*[zero] * len(Totals._fields))
     return _Phase(count, *start, state, guess, verdict, totals, count, count, zero, no, no)
 

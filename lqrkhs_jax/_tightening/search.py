@@ -173,4 +173,4 @@ def _refined(model: Model, knots: Knots, tried: Attempt, goal: Array, most: Arra
     errors += jnp.where(flaws > 1, 2 * jnp.minimum(flaws, 1e9) ** 0.3, 0)
     splittable: Float[Array, " intervals"] = widths > 64 * _mesh.resolution(model)
     limit = jnp.minimum(most, CHUNK * jnp.ceil(2 * count / CHUNK))
-    return _mesh.refine(model, knots, errors * splittable + 1e-300, 0.5, limit, tried.stiffness)
+    return _mesh.refine(model, knots, errors * splittable + 1e-300, 0.5, limit, verdict.stiffness)

@@ -10,13 +10,13 @@ from .._conic.lanes import PerRow, unpack
 from .._conic.loop import Run, Status
 from .._conic.newton import Scaled
 from .._conic.program import Rows, Unknowns
-from .._kernel.hamiltonian import coefficients
 from .._linalg import matvec
 from .._loops import map_stages
 from .._mesh import Knots
 from .._model.standard import Model
 from . import flows
 from .inspection import Report, RowReport
+from .layers import layers
 from .margins import Margin, blame
 from .rows import Group, groups
 
@@ -28,6 +28,7 @@ class Verdict(NamedTuple):
     errors: Float[Array, " intervals"]  # the cost that finer intervals might save
     unresolved: Float[Array, " intervals"]  # the error in the flow, over what is allowed
     dips: Float[Array, " intervals"]  # how far a bound may be broken, over what is allowed
+    stiffness: Float[Array, " intervals"]  # that of `Layers`
     lagrangian: Float[Array, ""]  # of the continuous problem, if relaxed
     saving: Float[Array, ""]  # by inputs outside the polynomials
 
@@ -42,17 +43,6 @@ def _jumps(model: Model, knots: Knots, w: Array) -> Float[Array, " intervals"]:
     sizes = jnp.sum(jump * matvec(model.plant.R(inner), jump), 1)
     sizes = jnp.pad(jnp.where(inner < knots[-1], sizes, 0), 1)
     return widths * (sizes[1:] + sizes[:-1]) / 10
-
-
-def _layers(model: Model, intervals: flows.Intervals, kicks: Array) -> Float[Array, " intervals"]:
-    """The most that the input could save in a thin layer just before each event.
-
-    An event makes the costate jump, and the input may leave an arc to answer it. On a coarse mesh
-    that looks just like rough duals.
-    """
-    gains = coefficients(model.plant, intervals.start + intervals.width / 2)[1]
-    direct = intervals.width * jnp.sum(kicks * matvec(gains, kicks), 1) / 4
-    return jnp.where((kicks != 0).any(1) & (intervals.stiffness > 1), jnp.inf, direct)
 
 
 def _end_atoms(dual: PerRow) -> PerRow:
@@ -116,9 +106,10 @@ def judge(
     # On a boundary arc the duals are not unique, and their gradient overstates what can be saved.
     likely = gradient.saving + gradient.price
     certain = jnp.maximum(jnp.sqrt(abs(likely)) - 3 * jnp.sqrt(gradient.doubtful), 0) ** 2
-    certain = jnp.maximum(certain, jnp.minimum(likely, _layers(model, intervals, kicks)))
+    layer = layers(model, knots, intervals, kicks, duals, report.rows)
+    certain = jnp.maximum(certain, jnp.minimum(likely, layer.most))
     roughness = gradient.last_mode + _jumps(model, knots, run.iterate.w)
-    errors = jnp.clip(looseness + roughness, certain, likely)
+    errors = jnp.clip(looseness + roughness, certain, likely) + layer.unseen
     # An iterate that stopped early has a gap in each interval, which is no fault of the mesh.
     own_gap = jnp.where(run.status == Status.DIVERGED, 0, jnp.clip(work + paid, 0, totals.gap))
     errors = jnp.maximum(errors - 2 * own_gap, 0)
@@ -138,6 +129,7 @@ def judge(
         jnp.maximum(errors + waste + blamed, 0),
         jnp.maximum(unresolved, 30.0 * report.hidden),
         worst,
+        layer.stiffness,
         lagrangian,
         gradient.saving.sum(),
     )
