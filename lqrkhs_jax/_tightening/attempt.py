@@ -51,6 +51,7 @@ class Attempt(NamedTuple):
     steps: Int[Array, ""]
     gap: Float[Array, ""]  # to the optimum on this mesh, in units of cost
     feasible: Bool[Array, ""]
+    paused: Bool[Array, ""]  # whether it gave up before the margins were in place
     lower_bound: Float[Array, ""]  # on the true optimum, if relaxed
     proved: Bool[Array, ""]  # infeasible, if relaxed and the input alone has a cost
     unique: Bool[Array, ""]
@@ -223,6 +224,7 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
         last.steps,
         last.gap,
         last.feasible,
+        last.number == 1,
         jnp.where(trusted & (last.status != Status.DIVERGED), bound, -jnp.inf),
         trusted & proved,
         start.is_unique(rescaled(cold, optimum.sizes, optimum.margins), found, optimum.iterate),

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from .._conic.lanes import PerRow
-from .._kernel.hamiltonian import sample
-from .._linalg import inverse, matmul, matvec, symmetric, transpose
+from .._kernel.hamiltonian import coefficients
+from .._linalg import matvec
 from .._mesh import Knots, first_at_knots, is_named
 from .._model.standard import Model, join, signals_in
 from .flows import SLOW, Intervals
@@ -25,7 +25,9 @@ _FASTEST = 1e7
 class Layers(NamedTuple):
     most: Float[Array, " intervals"]  # that a layer before an event might save
     unseen: Float[Array, " intervals"]  # what layers might save without showing in the gradient
-    stiffness: Float[Array, " intervals"]  # the width over that of the layer, or zero if it is slow
+    stiffness: Float[Array, " intervals"]  # the width over that of such a layer
+    spreading: Float[Array, " intervals"]  # what soft rows would save, if their atoms are real
+    thinness: Float[Array, " intervals"]  # the width over that to which they would spread
 
 
 def layers(
@@ -37,56 +39,37 @@ def layers(
     reports: tuple[RowReport, ...],
 ) -> Layers:
     """`kicks` are the jumps of the costate at the ends of the intervals."""
-    plant, width, middle = model.plant, intervals.width, intervals.start + intervals.width / 2
-    A, B = sample(plant.A, middle), sample(plant.B, middle)
-    ease = inverse(symmetric(sample(plant.R, middle)))
-    windows = [bound.during[1] for bound in model.bounds if bound.during]
-    closes, is_kicked = _ends_at(model, knots, [model.t1, *windows]), (kicks != 0).any(1)
-    bends = _ends_at(model, knots, [*map(model.breaks_of, signals_in(model.bounds))])
-    named = is_named(model, knots) | (knots == knots[0]) | (knots == knots[-1])
+    width, middle = intervals.width, intervals.start + intervals.width / 2
+    opens, closes = (
+        [bound.during[end] for bound in model.bounds if bound.during] for end in (0, 1)
+    )
+    is_closing = first_at_knots(model, knots, join([model.t1, *closes]))[0][1:]
+    is_kicked, breaks = (kicks != 0).any(1), map(model.breaks_of, signals_in(model.bounds))
+    corners = _ends(first_at_knots(model, knots, join([*opens, *breaks]))[0])
+    named = _ends(is_named(model, knots) | (knots == knots[0]) | (knots == knots[-1]))
 
-    def energy(force: Array) -> Array:
-        return jnp.sum(force * matmul(force, ease), -1)
-
-    stiffness, thinnest, unseen = intervals.stiffness, 0 * width, 0 * width
+    stiffness, (unseen, spreading, thinness) = intervals.stiffness, jnp.zeros((3, len(width)))
     for group, dual, report in zip(groups(model), duals, reports, strict=True):
-        first, second = _markov_parameters(group, middle, A, B)
+        gain, rate = group.response(middle)
         # An input leaves an arc at the rate of the row's zero, or of the plant if that is faster.
-        rate = abs(jnp.sum(matmul(first, ease) * second, -1)) / energy(first)
         zeros = width[:, None] * jnp.where(rate * (knots[-1] - knots[0]) < _FASTEST, rate, 0)
-        fastest = jnp.maximum(zeros, intervals.stiffness[:, None])
-        atoms = _atoms(dual)
-        for where, mass, ratio in ((closes, dual.sum(-1), fastest), (bends, atoms[1], zeros)):
-            load = jnp.sum(mass * report.size, 1)
-            unseen += jnp.where(where[:, None] & (ratio > SLOW), load / ratio, 0).sum(1)
-        stiffness = jnp.maximum(stiffness, (closes | bends | is_kicked) * zeros.max(1))
+        fastest, atoms = jnp.maximum(zeros, intervals.stiffness[:, None]), _atoms(dual)
+        masses = is_closing[:, None, None] * dual.sum(-1), jnp.sum(corners * atoms, 0)
+        for mass, ratio in zip(masses, (fastest, zeros), strict=True):
+            unseen += jnp.where(ratio > SLOW, jnp.sum(mass * report.size, 1) / ratio, 0).sum(1)
+        is_suspect = is_closing | is_kicked | corners.any((0, 2, 3))
+        stiffness = jnp.maximum(stiffness, is_suspect * zeros.max(1))
         if group.soft:
-            atoms *= jnp.stack([named[:-1], named[1:]])[..., None, None]
-            gain = energy(first) * ~group.involves("D", middle[:, None])
-            saving, thinnest = _spread(group, width, dual, atoms, gain, report)
-            unseen += saving
+            gain *= ~group.involves("D", middle[:, None])
+            spreading, thinness = _spread(group, intervals, dual, named * atoms, gain, report)
 
-    direct = width * energy(matvec(transpose(B), kicks)[:, None])[:, 0] / 4
-    most = jnp.where((closes | is_kicked) & (stiffness > 1), jnp.inf, direct)
-    stiffness = jnp.maximum(stiffness, thinnest)
-    return Layers(most, unseen, jnp.where(stiffness > SLOW, stiffness, 0))
+    direct = width * jnp.sum(kicks * matvec(coefficients(model.plant, middle)[1], kicks), 1) / 4
+    most = jnp.where((is_closing | is_kicked) & (stiffness > 1), jnp.inf, direct)
+    return Layers(most, unseen, stiffness, spreading, thinness)
 
 
-def _ends_at(model: Model, knots: Knots, times: list[Array]) -> Bool[Array, " intervals"]:
-    return first_at_knots(model, knots, join(times))[0][1:]
-
-
-def _markov_parameters(group: Group, t: Array, A: Array, B: Array) -> tuple[Array, Array]:
-    """D and C B for a row with inputs, and otherwise C B and C A B."""
-    C, D = group.matrix("C", t), group.matrix("D", t)
-    if C is None:
-        assert D is not None
-        return D, 0 * D
-    first, second = matmul(C, B), matmul(C, matmul(A, B))
-    if D is None:
-        return first, second
-    is_mixed = jnp.any(D != 0, -1, keepdims=True)
-    return jnp.where(is_mixed, D, first), jnp.where(is_mixed, first, second)
+def _ends(marked: Bool[Array, " intervals+1"]) -> Bool[Array, "2 intervals 1 1"]:
+    return jnp.stack([marked[:-1], marked[1:]])[..., None, None]
 
 
 def _atoms(dual: PerRow) -> Float[Array, "2 intervals sides rows"]:
@@ -96,15 +79,17 @@ def _atoms(dual: PerRow) -> Float[Array, "2 intervals sides rows"]:
 
 
 def _spread(
-    group: Group, width: Array, dual: PerRow, atoms: Array, gain: Array, report: RowReport
+    group: Group, intervals: Intervals, dual: PerRow, atoms: Array, gain: Array, report: RowReport
 ) -> tuple[Array, Array]:
     """What a soft row saves by spreading its atoms, and the width over that which they take.
 
     Its true multiplier is a density no higher than the penalty. The input answers an atom of a
     state's row with a jump of `gain` times its mass, which spreading smooths into a ramp.
+    A plant that is faster than the ramp forgets most of that.
     """
-    lengths = atoms / (group.penalty + 1e-300)
-    ramps = gain[:, None] * atoms**2 * lengths / 12
+    width, lengths = intervals.width, atoms / (group.penalty + 1e-300)
+    rate = (intervals.stiffness / (width + 1e-300))[:, None, None]
+    ramps = gain[:, None] * atoms**2 * lengths / 12 / (1 + rate * lengths) ** 2
     # Where the row only touches its limit, the mass meets the slack that lies around the touch.
     mass = dual.sum(-1)
     share = mass / (group.penalty * width[:, None, None] + 1e-300)

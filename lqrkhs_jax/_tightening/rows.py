@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._conic.program import SIGNS
-from .._linalg import matmul
+from .._kernel.hamiltonian import sample
+from .._linalg import inverse, matmul, symmetric
 from .._mesh import resolution
 from .._model.signals import Signal
 from .._model.standard import Limits, Model, signals_in
@@ -82,6 +83,21 @@ class Group(NamedTuple):
         pairs = (self.matrix("C", t), x), (self.matrix("D", t), u)
         terms = [matmul(matrix, operand) for matrix, operand in pairs if matrix is not None]
         return sum(terms[1:], terms[0])
+
+    def response(self, t: Float[Array, " intervals"]) -> tuple[Array, Array]:
+        """Each row's gain g R⁻¹ gᵀ, and the rate of its fastest zero, which may be NaN.
+
+        Here g is D for a row with inputs, and otherwise C B. The next such term gives the rate.
+        """
+        plant, C, D = self.model.plant, self.matrix("C", t), self.matrix("D", t)
+        C, B = jnp.zeros((self.rows, plant.n)) if C is None else C, sample(plant.B, t)
+        first, second = matmul(C, B), matmul(C, matmul(sample(plant.A, t), B))
+        if D is not None:
+            has_input = jnp.any(D != 0, -1, keepdims=True)
+            first, second = jnp.where(has_input, D, first), jnp.where(has_input, first, second)
+        direction = matmul(first, inverse(symmetric(sample(plant.R, t))))
+        gain = jnp.sum(direction * first, -1)
+        return gain, abs(jnp.sum(direction * second, -1)) / gain
 
     def limits(self, t: Float[Array, "..."]) -> Float[Array, "... sides rows"]:
         def both(bound: Limits) -> Array:

@@ -167,7 +167,8 @@ def _refined(model: Model, knots: Knots, tried: Attempt, goal: Array, most: Arra
     shares = errors / (errors.sum() + 1e-300) + 1e-2 * evenly
     errors = jnp.where(converged, errors / (goal * verdict.yardstick) + 1e-9 * evenly, 100 * shares)
     # Until the margins are in place, only a deep dip is a flaw.
-    allowed = jnp.where(tried.gap < goal * verdict.yardstick, 1, _DEEP_DIP / model.tolerance)
+    is_final = ~tried.paused & (tried.gap < goal * verdict.yardstick)
+    allowed = jnp.where(is_final, 1, _DEEP_DIP / model.tolerance)
     flaws = jnp.maximum(verdict.unresolved, jnp.where(converged, verdict.dips / allowed, 0))
     flaws = jnp.where(jnp.isnan(flaws), 2, flaws)
     errors += jnp.where(flaws > 1, 2 * jnp.minimum(flaws, 1e9) ** 0.3, 0)

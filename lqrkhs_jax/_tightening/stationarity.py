@@ -117,9 +117,16 @@ class _Yielding(NamedTuple):
 
 
 def _yields(group: Group, intervals: Intervals, relaxed: Array | bool) -> Array:
-    """A new multiplier on a mixed row would change the costate, which a proof must not ignore."""
-    times = flows.whole(intervals).times
-    return group.involves("D", times) & ~(relaxed & group.involves("C", times)) & (not group.soft)
+    """A new multiplier on a mixed row would change the costate, which a proof must not ignore.
+
+    Nor must an estimate, if the row's zero is so fast that the change outweighs the multiplier.
+    """
+    times, width = flows.whole(intervals).times, intervals.width
+    yields = group.involves("D", times) & (not group.soft)
+    if all(bound.C is None or bound.D is None for bound in group.bounds):
+        return yields
+    is_fast = width[:, None] * group.response(intervals.start + width / 2)[1] > flows.SLOW
+    return yields & ~((relaxed | is_fast) & group.involves("C", times))
 
 
 def _row_forces(

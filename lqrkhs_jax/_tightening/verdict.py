@@ -28,7 +28,7 @@ class Verdict(NamedTuple):
     errors: Float[Array, " intervals"]  # the cost that finer intervals might save
     unresolved: Float[Array, " intervals"]  # the error in the flow, over what is allowed
     dips: Float[Array, " intervals"]  # how far a bound may be broken, over what is allowed
-    stiffness: Float[Array, " intervals"]  # that of `Layers`
+    stiffness: Float[Array, " intervals"]  # the width over that of a layer, or zero if it is slow
     lagrangian: Float[Array, ""]  # of the continuous problem, if relaxed
     saving: Float[Array, ""]  # by inputs outside the polynomials
 
@@ -53,6 +53,7 @@ def _end_atoms(dual: PerRow) -> PerRow:
 
 def _accounts(
     group: Group,
+    is_exact: Array,
     intervals: flows.Intervals,
     rows: Rows,
     row: RowReport,
@@ -73,8 +74,10 @@ def _accounts(
     if rows.penalty is not None and shortfall is not None:
         price = rows.active * rows.penalty[:, None]
         full, paid = price * dual.shape[-1], price * shortfall.sum(-1)
-        looseness += (full - mass) * row.violation
-        waste += abs(paid - full * row.violation) + mass * row.need
+        # Until the rows are met, a violation that is not paid for is no fault of the mesh.
+        violation = jnp.where(is_exact, row.violation, jnp.fmin(row.violation, paid / full))
+        looseness += (full - mass) * violation
+        waste += abs(paid - full * violation) + mass * row.need
     return jnp.stack([looseness, waste, paid, work], axis=1).sum((2, 3))
 
 
@@ -99,17 +102,24 @@ def judge(
     for group, rows, row, dual, margin, lowering, shortfall in zip(*per_group, strict=True):
         bill = None if shortfall is None else unpack(shortfall, dual)
         stages = intervals, rows, row, run.iterate.w, dual, lowering, bill
-        sums += map_stages(functools.partial(_accounts, group), program.live, *stages).T
+        accounts = functools.partial(_accounts, group, totals.infeasibility <= model.tolerance)
+        sums += map_stages(accounts, program.live, *stages).T
         blamed += blame(intervals, margin.bulge, dual)
     looseness, waste, paid, work = sums
     worst = functools.reduce(jnp.maximum, (dip.max((1, 2)) for dip in dips))
     # On a boundary arc the duals are not unique, and their gradient overstates what can be saved.
     likely = gradient.saving + gradient.price
-    certain = jnp.maximum(jnp.sqrt(abs(likely)) - 3 * jnp.sqrt(gradient.doubtful), 0) ** 2
+
+    def beyond_doubt(saving: Array, factor: int) -> Array:
+        return jnp.maximum(jnp.sqrt(abs(saving)) - factor * jnp.sqrt(gradient.doubtful), 0) ** 2
+
     layer = layers(model, knots, intervals, kicks, duals, report.rows)
-    certain = jnp.maximum(certain, jnp.minimum(likely, layer.most))
+    certain = jnp.maximum(beyond_doubt(likely, 3), jnp.minimum(likely, layer.most))
     roughness = gradient.last_mode + _jumps(model, knots, run.iterate.w)
-    errors = jnp.clip(looseness + roughness, certain, likely) + layer.unseen
+    errors = jnp.clip(looseness + roughness, certain, likely)
+    spreading = beyond_doubt(layer.spreading, 1)
+    stiffness = jnp.maximum(layer.stiffness, (spreading > errors) * layer.thinness)
+    errors += layer.unseen + spreading
     # An iterate that stopped early has a gap in each interval, which is no fault of the mesh.
     own_gap = jnp.where(run.status == Status.DIVERGED, 0, jnp.clip(work + paid, 0, totals.gap))
     errors = jnp.maximum(errors - 2 * own_gap, 0)
@@ -129,7 +139,7 @@ def judge(
         jnp.maximum(errors + waste + blamed, 0),
         jnp.maximum(unresolved, 30.0 * report.hidden),
         worst,
-        layer.stiffness,
+        jnp.where(stiffness > flows.SLOW, stiffness, 0),
         lagrangian,
         gradient.saving.sum(),
     )
