@@ -45,7 +45,8 @@ def layers(
     )
     is_closing = first_at_knots(model, knots, join([model.t1, *closes]))[0][1:]
     is_kicked, breaks = (kicks != 0).any(1), map(model.breaks_of, signals_in(model.bounds))
-    corners = _ends(first_at_knots(model, knots, join([*opens, *breaks]))[0])
+    is_corner = first_at_knots(model, knots, join([*opens, *breaks]))[0]
+    corners = _ends(is_corner | jnp.pad(is_kicked, (1, 0)))
     named = _ends(is_named(model, knots) | (knots == knots[0]) | (knots == knots[-1]))
 
     stiffness, (unseen, spreading, thinness) = intervals.stiffness, jnp.zeros((3, len(width)))
@@ -57,7 +58,7 @@ def layers(
         masses = is_closing[:, None, None] * dual.sum(-1), jnp.sum(corners * atoms, 0)
         for mass, ratio in zip(masses, (fastest, zeros), strict=True):
             unseen += jnp.where(ratio > SLOW, jnp.sum(mass * report.size, 1) / ratio, 0).sum(1)
-        is_suspect = is_closing | is_kicked | corners.any((0, 2, 3))
+        is_suspect = is_closing | corners.any((0, 2, 3))
         stiffness = jnp.maximum(stiffness, is_suspect * zeros.max(1))
         if group.soft:
             gain *= ~group.involves("D", middle[:, None])
