@@ -33,6 +33,7 @@ from .base import Request
 from .convexity import is_convex
 from .demands import Demands, demanded, dual_of, no_demands, within_audit
 from .inspection import Report, RowReport, inspect
+from .layers import Layers, layers
 from .magnitudes import at_start, weights_of
 from .margins import NEGLIGIBLE, Margin, in_coefficients, leeways, raised
 from .probes import probe
@@ -164,6 +165,9 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
 
         # At the pause the margins are yet to be paid for.
         priced, held = select(first, (margins, lowerings), (last.margins, total))
+        layer = Layers(*jnp.zeros((len(Layers._fields), len(kicks))))
+        if goal is not None:
+            layer = layers(model, knots, intervals, kicks, duals, report.rows)
         verdict = judge(
             model,
             knots,
@@ -175,7 +179,7 @@ def attempt(model: Model, request: Request, relaxed: Array | bool, goal: Array |
             priced,
             held,
             dips,
-            kicks,
+            layer,
             audited.scale,
         )
         safe, resolved = verdict.dips.max() <= 1, verdict.unresolved.max() <= 1

@@ -16,7 +16,7 @@ from .._mesh import Knots
 from .._model.standard import Model
 from . import flows
 from .inspection import Report, RowReport
-from .layers import layers
+from .layers import Layers
 from .margins import Margin, blame
 from .rows import Group, groups
 
@@ -92,7 +92,7 @@ def judge(
     margins: tuple[Margin, ...],
     lowerings: tuple[PerRow, ...],
     dips: list[PerRow],
-    kicks: Float[Array, "intervals n"],
+    layer: Layers,
     yardstick: Float[Array, ""],
 ) -> Verdict:
     program, totals, gradient = scaled.program, run.totals, report.stationarity
@@ -113,7 +113,6 @@ def judge(
     def beyond_doubt(saving: Array, factor: int) -> Array:
         return jnp.maximum(jnp.sqrt(abs(saving)) - factor * jnp.sqrt(gradient.doubtful), 0) ** 2
 
-    layer = layers(model, knots, intervals, kicks, duals, report.rows)
     certain = jnp.maximum(beyond_doubt(likely, 3), jnp.minimum(likely, layer.most))
     roughness = gradient.last_mode + _jumps(model, knots, run.iterate.w)
     errors = jnp.clip(looseness + roughness, certain, likely)
