@@ -107,16 +107,16 @@ def judge(
         blamed += blame(intervals, margin.bulge, dual)
     looseness, waste, paid, work = sums
     worst = functools.reduce(jnp.maximum, (dip.max((1, 2)) for dip in dips))
-    # On a boundary arc the duals are not unique, and their gradient overstates what can be saved.
+    # On a boundary arc the duals are not unique, and their gradient may err either way.
     likely = gradient.saving + gradient.price
 
-    def beyond_doubt(saving: Array, factor: int) -> Array:
-        return jnp.maximum(jnp.sqrt(abs(saving)) - factor * jnp.sqrt(gradient.doubtful), 0) ** 2
+    def with_doubt(saving: Array, times: int) -> Array:
+        return jnp.maximum(jnp.sqrt(abs(saving)) + times * jnp.sqrt(gradient.doubtful), 0) ** 2
 
-    certain = jnp.maximum(beyond_doubt(likely, 3), jnp.minimum(likely, layer.most))
+    certain = jnp.maximum(with_doubt(likely, -3), jnp.minimum(likely, layer.most))
     roughness = gradient.last_mode + _jumps(model, knots, run.iterate.w)
-    errors = jnp.clip(looseness + roughness, certain, likely)
-    spreading = beyond_doubt(layer.spreading, 1)
+    errors = jnp.clip(looseness + roughness, certain, with_doubt(likely, 1))
+    spreading = with_doubt(layer.spreading, -1)
     stiffness = jnp.maximum(layer.stiffness, (spreading > errors) * layer.thinness)
     errors += layer.unseen + spreading
     # An iterate that stopped early has a gap in each interval, which is no fault of the mesh.
