@@ -13,6 +13,8 @@ from lqrkhs_jax._linalg import eliminate, inverse, is_definite
 from lqrkhs_jax._loops import map_live
 from lqrkhs_jax._opaque import kernel
 from lqrkhs_jax._scratch import recycling_loop
+from lqrkhs_jax._tightening.collocation import collocate
+from lqrkhs_jax._tightening.polynomials import GAUSS, nodes
 
 
 @pytest.mark.parametrize(
@@ -111,3 +113,19 @@ def test_riccati_sweep_solves_the_dense_system(parallel, monkeypatch):
     np.testing.assert_allclose(
         np.concatenate([part.ravel() for part in sweep(program)]), exact, atol=1e-9
     )
+
+
+def test_collocation_does_not_depend_on_the_units_of_the_states():
+    rng, units = np.random.default_rng(0), np.array([1e-6, 1e6, 1.0])
+    rates = np.geomspace(1e-8, 0.1, 8)[:, None, None] * rng.normal(size=(8, 3, 3))
+    start, none = rng.normal(size=(8, 3, 1)), np.zeros((8, GAUSS, 3, 1))
+
+    @jax.jit
+    def states(start):
+        varying = np.repeat((units[:, None] * rates / units)[:, None], GAUSS, 1)
+        return collocate(varying, units[:, None] * start, none) / units[:, None]
+
+    flows = scipy.linalg.expm(rates[:, None] * np.asarray(nodes())[:, None, None])
+    found, pull_back = jax.vjp(states, start)
+    np.testing.assert_allclose(found, flows @ start[:, None], rtol=0, atol=1e-12)
+    np.testing.assert_allclose(pull_back(found)[0], (flows.mT @ found).sum(1), rtol=0, atol=1e-11)

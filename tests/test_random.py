@@ -60,10 +60,11 @@ def test_a_layer_just_before_an_event_on_a_stiff_arc():
         ("weight-2", 30114),
         ("random-4", 30199),
         ("random-2", 30421),
+        ("arcs-2", 50011),
         *(("zeros-2", seed) for seed in range(12)),
     ],
 )
-def test_an_arc_is_left_just_before_the_end(family, seed):
+def test_what_rough_duals_hide_is_found(family, seed):
     assert stress.judge(stress.FAMILIES[family](seed), **stress.CAPPED)[0] == "solved"
 
 

@@ -135,14 +135,13 @@ def is_unique(scaled: Scaled, found: Survey, iterate: Iterate) -> Bool[Array, ""
         return found.determined
     both = jax.tree.map(lambda *pair: jnp.stack(pair), cold(scaled, found), iterate)
 
-    def start_of(point: Iterate) -> riccati.Factor:
+    def start_of(point: Iterate) -> tuple[Array, Array]:
         sweep = newton.factorise(scaled, point).sweep
-        assert isinstance(sweep, riccati.Factor)
-        return sweep._replace(stages=None)
+        assert isinstance(sweep, riccati.Factor) and sweep.start is not None
+        return sweep.start.scale, sweep.weakest_start
 
-    sweep = lax.map(start_of, both)
-    before, after = sweep.start.scale
-    return found.determined | (sweep.weakest_start[0] > 1e-11) & jnp.all(after <= 1e4 * before)
+    (before, after), weakest = lax.map(start_of, both)
+    return found.determined | (weakest[0] > 1e-11) & jnp.all(after <= 1e4 * before)
 
 
 def _cold_duals(scaled: Scaled, found: Survey) -> tuple[tuple[Array, ...], Array]:

@@ -1,8 +1,13 @@
 """Gauss collocation of x' = Z x + f on [0, 1], which is stable however stiff Z is."""
 
+import functools
+from collections.abc import Callable
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.linalg import lu_factor, lu_solve
 from jaxtyping import Array, Float
 
 from .._contraction import einsum, stored
@@ -55,5 +60,17 @@ def _dense(Z: Array, known: Array) -> Array:
     integral, values = polynomials.integral_in_modes()[:, 1:], polynomials.from_modes()[1:-1, 1:]
     system = jnp.einsum("jkl,ikab->ijalb", integral[..., None] * values, Z)
     system = jnp.eye(GAUSS * n) - system.reshape(count, GAUSS * n, GAUSS * n)
-    modes = jnp.linalg.solve(system, jnp.swapaxes(known, 0, 1).reshape(count, -1, columns))
+    modes = jax.vmap(_solve)(system, jnp.swapaxes(known, 0, 1).reshape(count, -1, columns))
     return jnp.swapaxes(modes.reshape(count, GAUSS, n, columns), 0, 1)
+
+
+def _solve(matrix: Float[Array, "size size"], known: Float[Array, "size columns"]) -> Array:
+    """Refined once, because pivoting lets a state in large units swamp one in small units."""
+    factors = lu_factor(lax.stop_gradient(matrix))
+
+    def refined(transposed: int, apply: Callable[[Array], Array], known: Array) -> Array:
+        first = lu_solve(factors, known, transposed)
+        return first + lu_solve(factors, known - apply(first), transposed)
+
+    forward, backward = (functools.partial(refined, transposed) for transposed in (0, 1))
+    return lax.custom_linear_solve(functools.partial(jnp.matmul, matrix), known, forward, backward)

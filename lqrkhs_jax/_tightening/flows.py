@@ -323,4 +323,8 @@ def _transitions(
     steps = jnp.swapaxes(steps, 0, 1)
     _, products = scan(lambda p, step: (matmul(step, p),) * 2, first[:, 0], steps)
     forward = jnp.concatenate([first[:, :1], jnp.swapaxes(products, 0, 1)], axis=1)
-    return forward, jnp.linalg.inv(forward), lax.stop_gradient(abs(jnp.asarray(errors)).sum(1))
+    backward = jnp.linalg.inv(forward)
+    # Pivoting lets a state in large units swamp one in small units. Each pass squares that error.
+    for _ in range(2):
+        backward += matmul(backward, identity - matmul(forward, backward))
+    return forward, backward, lax.stop_gradient(abs(jnp.asarray(errors)).sum(1))

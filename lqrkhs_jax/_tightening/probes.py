@@ -84,7 +84,8 @@ def probe(model: Model, intervals: Intervals, live: Array | None) -> Misfits:
             )
         return Misfits(errors, hidden)
 
-    return map_stages(chunk, live, intervals._replace(forward=None, backward=None, error=None))
+    light = intervals._replace(forward=None, backward=None, error=None)  # pyright: ignore[reportArgumentType]
+    return map_stages(chunk, live, light)
 
 
 def _distance(probed: Array, weights: Array, nodal: Array) -> Array:
