@@ -13,6 +13,7 @@ FIT = (1 + chebyshev.chebpts1(20)) / 2
 LOOK = np.unique(np.r_[np.linspace(1e-9, 1 - 1e-9, 120), np.geomspace(1e-7, 0.05, 40)])
 AT_REST = 1e-6  # below this share of what the problem names, a quantity is an optimiser's zero
 FINE_CLOCK = 1e-14  # a tick of this share of the horizon is below the replay's own error
+ACCURACY = 1e-11  # of the integration, relative to each state
 TINY = 1e-300
 
 
@@ -153,6 +154,7 @@ def replay(problem: lq.Problem, sol: lq.Solution) -> Replay:
                 for a in (values, limits, np.abs(G) @ size)
             )
             rests = (limit == 0) & (own <= AT_REST * terms)
+            excess -= 2 * ACCURACY * terms  # which matters where the terms of a row cancel
             worst.append((excess / (np.where(rests, terms, np.maximum(own, limit)) + TINY)).max())
         else:
             prices = np.resize(item.penalty, excess.shape[-1])
@@ -187,7 +189,7 @@ def integrate(problem, sol, knots, starts, size):
         return (np.hstack([(A @ x + B @ u)[..., 0] + drift, rate]) * widths[:, None] / size).ravel()
 
     first = (np.pad(starts, ((0, 0), (0, 1))) / size).ravel()
-    options = {"rtol": 1e-11, "atol": 1e-12, "lband": n, "uband": n}
+    options = {"rtol": ACCURACY, "atol": 1e-12, "lband": n, "uband": n}
     run = solve_ivp(slope, (0, 1), first, "LSODA", np.r_[LOOK, 1], **options)
     y = run.y.T.reshape(-1, count, n + 1).swapaxes(0, 1) * size
     return y[..., :-1], y[:, -1, -1].sum()

@@ -101,7 +101,7 @@ def audit(model: Model, knots: Knots, trajectory: Trajectory, dual: Dual, rtol: 
     # The bounds
     row_sizes = row_gains = jnp.zeros(0)
     if rows is not None:
-        terms = jnp.where(rows.limit == 0, matvec(rows.weights, magnitude), 0)
+        terms = jnp.where(rows.limit == 0, matvec(rows.weights, _size(peaks, magnitude, 1.0)), 0)
         row_sizes = _size(rows.peak, terms, _RESTING_ROW)
         row_gains = jnp.sum(rows.masses * rows.broken, axis=0)
         feasible &= jnp.all(rows.may_break <= model.tolerance * row_sizes)
