@@ -52,6 +52,20 @@ def test_each_flaw_is_seen_in_any_unit(flaw, result, unit):
 
 
 @pytest.mark.parametrize(
+    ("peak", "broken", "feasible"), [(1e-4, 1e-13, True), (1e-4, 1e-10, False), (1e-7, 1e-11, True)]
+)
+def test_a_row_rests_only_beside_its_terms_along_the_trajectory(peak, broken, feasible):
+    """Its terms are near 1. A distant limit, which names 1000 for them, must not loosen it."""
+    constraints = [lq.Bound(upper=1e3), lq.Bound(1.0, lower=0.0, D=1.0)]
+    model = standardise(lq.Problem(lq.System(0.0, 1.0), x0=0.0, constraints=constraints))
+    x, dips, none = KNOTS[:, None], jnp.full((4, 1, 1), broken), jnp.zeros(0)
+    rows = HardRows(np.ones((1, 2)), jnp.full((1, 1), peak), np.zeros((1, 1)), dips, dips, 0 * dips)
+    seen = Trajectory(x[:-1], x[1:], jnp.ones(2), 1.0, rows)
+    dual = Dual(1.0, 0.0, 0.0, 0.0, jnp.zeros((4, 1)), none, none)
+    assert jax.jit(audit)(model, KNOTS, seen, dual, 1e-4).feasible == feasible
+
+
+@pytest.mark.parametrize(
     ("ray", "is_proof"),
     [
         ((1.0, 0.0, 0.0), True),

@@ -93,7 +93,7 @@ def test_a_fine_mesh_does_not_loosen_a_row_that_rests_on_zero():
     assert replay(problem, sol).violation <= 1e-8
 
 
-def test_a_row_whose_terms_cancel_is_held_to_its_own_size():
+def test_a_mixed_row_that_nearly_rests_on_zero_holds():
     problem = draw(Family(4, 2, 3), 70381).problem
     assert replay(problem, lq.solve(problem, throw=False, **stress.CAPPED)).violation <= 1e-8
 
